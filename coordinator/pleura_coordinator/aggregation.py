@@ -1,0 +1,104 @@
+"""The federation's model, and how the sites' updates move it. All of it is post-processing, at no cost in privacy."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pleura_coordinator.runs import RunState
+from pleura_shared.card import Card, Spend
+from pleura_shared.files import write_atomically
+from pleura_shared.model import Model
+from pleura_shared.networks import CoDAFew
+from pleura_shared.weights import assign, flatten
+from pleura_shared.wire import DELTA
+
+MOMENTUM = 0.5
+AVERAGING = 0.8  # the paper's 0.999 would leave a run of 30 rounds at its starting weights
+_TUNED_SIGNAL = 150.0  # the `_signal` at which the sites' step sizes are right as they are
+
+
+class Aggregator:
+    def __init__(self, start: Model, state: RunState) -> None:
+        self._start, self._cohort, self._plan = start.card, state.cohort, state.plan
+        earlier_sites = () if start.card.kind == "starting" else start.card.sites
+        self.sites = tuple(dict.fromkeys([*sorted(state.cohort), *earlier_sites]))
+        declared = sorted({name for structures in state.cohort.values() for name in structures})
+        self.structures = tuple(dict.fromkeys([*start.card.structures, *declared]))
+        self._network = _grown(start, self.structures, self.sites)
+        self.weights = flatten(self._network.parameters())
+        self._average, self._velocity = self.weights.clone(), torch.zeros_like(self.weights)
+        self._is_look = self._selection(lambda name: name.endswith((".style", ".mean_feature")))
+
+    def merge(self, updates: dict[str, Tensor], noised_patients: dict[str, int]) -> None:
+        """Each weight moves by the mean step of the sites that train it."""
+        total, votes = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        for site, weights in updates.items():
+            vote = _vote(noised_patients[site]) * self._trained_by(site)
+            total += vote * (weights - self.weights)
+            votes += vote
+        pace = min(2, (self._signal([noised_patients[site] for site in updates]) / _TUNED_SIGNAL) ** 0.75)
+        step = total / votes.clamp(min=1e-9)
+        self._velocity.lerp_(step, 1 - MOMENTUM)
+        self.weights = self.weights + torch.where(self._is_look, step, pace * self._velocity)
+        self._average.lerp_(self.weights, 1 - AVERAGING)
+
+    def model(self, state: RunState) -> Model:
+        """CoDA-Few's averaged generator, with the rest of the network averaged alike."""
+        assign(self._network.parameters(), self._average)
+        plan, sites = state.plan, sorted(state.noised_patients)
+        origin = (
+            f"Run {plan.run}: {state.rounds_done} of {plan.rounds} rounds of DP-SGD at {', '.join(sites)}, "
+            f"with sampling rate {plan.sample_rate:g} and noise multiplier {plan.noise_multiplier:.3f}."
+        )
+        spends = [Spend(run=plan.run, site=site, epsilon=state.epsilon, delta=DELTA) for site in sites]
+        card = Card(
+            kind="federated",
+            structures=self.structures,
+            sites=self.sites,
+            privacy=(*self._start.privacy, *spends),
+            origin=(*self._start.origin, origin),
+        )
+        return Model(card, self._network)
+
+    def save(self, path: Path) -> None:
+        tensors = {"weights": self.weights, "average": self._average, "velocity": self._velocity}
+        write_atomically(path, safetensors.torch.save(tensors), private=True)
+
+    def restore(self, path: Path) -> None:
+        tensors = safetensors.torch.load(path.read_bytes())
+        self.weights, self._average, self._velocity = tensors["weights"], tensors["average"], tensors["velocity"]
+
+    def _signal(self, patients: list[int]) -> float:
+        """The whole run's signal-to-noise ratio if all patients agreed. A noisier run takes shorter steps."""
+        plan = self._plan
+        noise = math.hypot(*(_vote(count) / count for count in patients)) / sum(map(_vote, patients))
+        return plan.sample_rate * math.sqrt(plan.rounds) / (plan.noise_multiplier * noise)
+
+    def _trained_by(self, site: str) -> Tensor:
+        """A look belongs to its site, and a structure's head to the sites that label it."""
+        others = [f"looks.{i}.{part}" for i, name in enumerate(self.sites) if name != site for part in ("style", "mean")]
+        unlabelled = [f"heads.{i}." for i, name in enumerate(self.structures) if name not in self._cohort[site]]
+        return self._selection(lambda name: not name.startswith((*others, *unlabelled)))
+
+    def _selection(self, chosen: Callable[[str], bool]) -> Tensor:
+        return flatten(torch.full(weight.shape, chosen(name)) for name, weight in self._network.named_parameters())
+
+
+def _vote(patients: int) -> float:
+    """Small sites are noisy, so they count by their size. Beyond that, one large site's labels would dominate."""
+    return min(patients, 200)
+
+
+def _grown(start: Model, structures: tuple[str, ...], sites: tuple[str, ...]) -> CoDAFew:
+    """The starting network, with a fresh head for each new structure, and a copied look for each new site."""
+    network = CoDAFew(len(structures), len(sites))
+    shared = {name: weight for name, weight in start.network.state_dict().items() if not name.startswith("looks.")}
+    network.load_state_dict(network.state_dict() | shared)
+    for index, site in enumerate(sites):
+        source = start.card.sites.index(site) if site in start.card.sites else 0
+        network.look(index).load_state_dict(start.network.look(source).state_dict())
+    return network

@@ -1,0 +1,109 @@
+"""Who is invited, and who has enrolled."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from pleura_coordinator.authority import Authority
+from pleura_shared.errors import PleuraError
+from pleura_shared.files import write_atomically
+from pleura_shared.identity import PublicKey, digest
+from pleura_shared.locks import lock
+from pleura_shared.records import Name, Record, Stored
+from pleura_shared.wire import Enrolment
+
+INVITE_LIFETIME = timedelta(days=7)
+
+
+class Invitation(Record):
+    secret_sha256: str
+    expires: datetime
+
+
+class Member(Record):
+    certificate: str  # PEM
+    secret_sha256: str  # of the invite that it used
+
+    @property
+    def key(self) -> PublicKey:
+        return _public_key(self.certificate)
+
+
+class Listing(Stored):
+    invited: dict[Name, Invitation] = {}  # noqa: RUF012 (pydantic copies defaults)
+    members: dict[Name, Member] = {}  # noqa: RUF012
+
+
+class Roster:
+    """One file, which `serve` and the operator's commands share."""
+
+    def __init__(self, home: Path) -> None:
+        self._home, self._path = home, home / "roster.json"
+
+    def read(self) -> Listing:
+        return _parse(self._path.read_bytes(), self._path) if self._path.exists() else Listing()
+
+    def invite(self, site: str) -> bytes:
+        """A new secret, which replaces the site's unused one. Only its hash is kept."""
+        secret = secrets.token_bytes(24)
+        with self._editing() as listing:
+            listing.invited[site] = Invitation(secret_sha256=digest(secret), expires=datetime.now(UTC) + INVITE_LIFETIME)
+        return secret
+
+    def revoke(self, site: str) -> None:
+        with self._editing() as listing:
+            if not any([listing.invited.pop(site, None), listing.members.pop(site, None)]):
+                raise PleuraError(f"There is no site named {site!r}. `pleura coordinator status` lists them.")
+
+    def enrol(self, enrolment: Enrolment) -> str:
+        """The site's certificate. Asking again with the same key is safe, in case the first answer was lost."""
+        key, secret = _requested_key(enrolment), digest(enrolment.secret)
+        with self._editing() as listing:
+            for member in listing.members.values():
+                if member.secret_sha256 == secret and member.key == key:
+                    return member.certificate
+            site = next((name for name, invite in listing.invited.items() if invite.secret_sha256 == secret), None)
+            if site is None:
+                raise PleuraError("it was used already, replaced or revoked. Ask for a new one.")
+            if listing.invited.pop(site).expires < datetime.now(UTC):
+                raise PleuraError("it has expired. Ask for a new one.")
+            if any(member.key == key for name, member in listing.members.items() if name != site):
+                raise PleuraError("this key belongs to another site. Use a new --home.")
+            certificate = Authority(self._home).certify_site(site, key).decode()
+            listing.members[site] = Member(certificate=certificate, secret_sha256=secret)
+        return certificate
+
+    @contextmanager
+    def _editing(self) -> Iterator[Listing]:
+        with lock(self._home / "roster.lock"):
+            listing = self.read().model_copy(deep=True)
+            yield listing
+            write_atomically(self._path, listing.model_dump_json(indent=1).encode(), private=True)
+
+
+_parse = lru_cache(1)(Listing.parse)
+
+
+@lru_cache(2048)
+def _public_key(certificate: str) -> PublicKey:
+    key = x509.load_pem_x509_certificate(certificate.encode()).public_key()
+    assert isinstance(key, PublicKey)
+    return key
+
+
+def _requested_key(enrolment: Enrolment) -> PublicKey:
+    try:
+        request = x509.load_pem_x509_csr(enrolment.signing_request)
+        key = request.public_key()
+        if request.is_signature_valid and isinstance(key, PublicKey) and isinstance(key.curve, ec.SECP384R1):
+            return key
+    except (ValueError, UnsupportedAlgorithm):
+        pass
+    raise PleuraError("it did not come with a signing request for a P-384 key.")

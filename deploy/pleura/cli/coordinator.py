@@ -1,0 +1,77 @@
+"""`pleura coordinator ...`"""
+
+from typing import Annotated
+
+import typer
+from platformdirs import user_data_path
+
+from pleura.cli.options import Epsilon, Home, Json, ModelIn, ModelOut, Rounds, group, show, show_json
+from pleura_shared.wire import ROUNDS
+
+app = group("Run a federation. The coordinator never sees a film.")
+HOME = user_data_path("pleura") / "coordinator"
+Site = Annotated[str, typer.Argument(metavar="SITE")]
+
+
+@app.command()
+def serve(
+    host: Annotated[str | None, typer.Option(metavar="NAME", help="The name or address that sites dial.")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: the last one used, or 9443.")] = None,
+    bind: Annotated[str | None, typer.Option(help="The interface. Default: all, unless the host is loopback.")] = None,
+    home: Home = HOME,
+) -> None:
+    """Listen for sites until stopped. The first start makes the keys."""
+    from pleura_coordinator.server import serve
+
+    serve(home, host, port, bind)
+
+
+@app.command()
+def invite(site: Site, home: Home = HOME) -> None:
+    """Print a token that lets one site enrol, once."""
+    from pleura_coordinator.admin import invite
+
+    show([invite(home, site)])
+
+
+@app.command()
+def run(
+    out: ModelOut,
+    rounds: Rounds = ROUNDS,
+    epsilon: Epsilon = 1.0,
+    min_sites: Annotated[int, typer.Option(min=1, help="How many sites each round needs.")] = 2,
+    model: ModelIn = None,
+    home: Home = HOME,
+) -> None:
+    """Train a model with the sites that accept the plan."""
+    from pleura_coordinator.launch import launch
+    from pleura_shared.card import read_card
+
+    launch(home, out, rounds=rounds, epsilon=epsilon, min_sites=min_sites, start=model)
+    show([f"Wrote {out}.", *read_card(out).privacy_statement()])
+
+
+@app.command()
+def status(as_json: Json = False, home: Home = HOME) -> None:
+    """Show the sites and the latest run. Fails if the coordinator is not serving."""
+    from pleura_coordinator.admin import status, status_in_words
+
+    figures = status(home)
+    show_json(figures) if as_json else show(status_in_words(figures))
+
+
+@app.command()
+def cancel(home: Home = HOME) -> None:
+    """End the run in progress. Sites that have sent an update get no budget back."""
+    from pleura_coordinator.admin import cancel
+
+    cancel(home)
+
+
+@app.command()
+def revoke(site: Site, home: Home = HOME) -> None:
+    """Shut a site out, at once."""
+    from pleura_coordinator.admin import revoke
+
+    revoke(home, site)
+    show([f"Revoked {site}."])

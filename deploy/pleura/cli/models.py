@@ -1,0 +1,153 @@
+"""The commands that make and use models."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pleura.cli.options import (
+    Epsilon,
+    Films,
+    FolderOut,
+    Json,
+    Labelled,
+    ModelIn,
+    ModelOut,
+    OneFilm,
+    Rounds,
+    group,
+    show,
+    show_json,
+)
+from pleura_shared import __version__
+from pleura_shared.errors import PleuraError
+from pleura_shared.wire import ROUNDS
+
+app = group(
+    "Hospitals train a chest X-ray segmenter together, privately. Others adapt it and segment their DICOM. "
+    "Start with `pleura demo`. Research software, not a medical device."
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        show([f"pleura {__version__}"])
+        raise typer.Exit
+
+
+@app.callback()
+def _options(version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False) -> None:
+    pass
+
+
+@app.command()
+def demo(out: Annotated[Path, typer.Option(metavar="DIR")] = Path("pleura-demo")) -> None:
+    """Run the whole job on drawn phantoms, in about three minutes."""
+    from pleura.demo import demo
+
+    show(demo(out))
+
+
+@app.command()
+def segment(folder: Films, out: FolderOut, model: ModelIn = None) -> None:
+    """Write masks, DICOM SEG and SR, a table and a report for a folder of films."""
+    from pleura_node.results.segment import segment_folder
+    from pleura_node.results.table import tally
+
+    rows = segment_folder(folder, out, model)
+    show([f"{tally(rows)}. The report is {out / 'report.html'}"])
+
+
+@app.command()
+def adapt(
+    labelled: Labelled,
+    out: ModelOut,
+    model: ModelIn = None,
+    unlabelled: Annotated[Path | None, typer.Option(metavar="FOLDER", help="More of this site's films.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(metavar="STRUCTURE=TEXT", help="Words for CLIP to look for. May be repeated.")
+    ] = None,
+) -> None:
+    """Fit a model to this hospital from a few labelled films."""
+    from pleura_node.adaptation.adapt import adapt
+
+    if any("=" not in pair for pair in prompt or ()):
+        raise PleuraError("--prompt takes a structure and its words, such as 'heart=cardiac silhouette'.")
+    decisions = adapt(labelled, out, model, unlabelled, dict(pair.split("=", 1) for pair in prompt or ()))
+    show([*decisions, f"Wrote {out}. It holds patient-derived data: keep it at this hospital."])
+
+
+@app.command()
+def evaluate(labelled: Labelled, model: ModelIn = None, as_json: Json = False) -> None:
+    """Score a model against a labelled folder."""
+    from pleura_node.evaluation import evaluate, scores_in_words
+
+    scores = evaluate(labelled, model)
+    show_json(scores) if as_json else show(scores_in_words(scores))
+
+
+@app.command()
+def translate(
+    folder: Films,
+    out: FolderOut,
+    model: Annotated[Path, typer.Option(metavar="FILE", help="A federated model.")],
+    to: Annotated[str, typer.Option(metavar="SITE", help="One of the sites that trained it.")],
+) -> None:
+    """Redraw films in another site's look, as PNG."""
+    from pleura_node.translation import translate_folder
+
+    show([f"Wrote {translate_folder(folder, out, model, to)} films to {out}."])
+
+
+@app.command()
+def simulate(
+    folders: Annotated[list[Path], typer.Argument(metavar="LABELLED...", help="Folder names are site names.")],
+    out: ModelOut,
+    epsilon: Epsilon = 1.0,
+    rounds: Rounds = ROUNDS,
+    model: ModelIn = None,
+    one_film_per_patient: OneFilm = False,
+) -> None:
+    """Run a real federation on this machine, with temporary ledgers."""
+    from pleura.simulation import simulate
+    from pleura_shared.card import read_card
+
+    simulate(folders, out, epsilon=epsilon, rounds=rounds, start=model, one_film_per_patient=one_film_per_patient)
+    show([f"Wrote {out}.", *read_card(out).privacy_statement()])
+
+
+@app.command()
+def inspect(file: Annotated[Path, typer.Argument(metavar="FILE")], as_json: Json = False) -> None:
+    """Show a model's origin, and the privacy that each site spent on it."""
+    from pleura_shared.card import read_card
+
+    card = read_card(file)
+    show_json(card.model_dump(mode="json")) if as_json else show(card.in_words())
+
+
+@app.command()
+def pretrain(
+    out: ModelOut,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: as for the bundled weights.")] = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Rebuild the starting weights from phantoms. Run it again to resume."""
+    from pleura_coordinator.pretrain import STEPS, pretrain
+
+    pretrain(out, steps or STEPS, seed)
+    show([f"Wrote {out}."])
+
+
+@app.command()
+def audit(
+    epsilon: Epsilon = 1.0,
+    trials: Annotated[int, typer.Option(min=20, max=100_000, help="Half of them have the canary.")] = 200,
+    as_json: Json = False,
+) -> None:
+    """Attack the real training step on phantoms, and compare what leaks with the claimed ε."""
+    from pleura_node.privacy.audit import audit
+
+    finding = audit(epsilon, trials)
+    show_json(finding.model_dump()) if as_json else show(finding.in_words())
+    if not finding.passed:
+        raise PleuraError("The audit found more leakage than is claimed. Do not join a federation with this install.")

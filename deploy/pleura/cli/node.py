@@ -1,0 +1,136 @@
+"""`pleura node ...`"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+from platformdirs import user_data_path
+
+from pleura.cli.options import Home, Json, Labelled, OneFilm, group, show, show_json
+from pleura_shared.errors import PleuraError
+
+app = group("Take part in a federation as a hospital.")
+HOME = user_data_path("pleura") / "node"
+Budget = Annotated[float | None, typer.Option("--budget", metavar="EPSILON", help="The site's lifetime ε; at first 4.")]
+Cap = Annotated[float | None, typer.Option(metavar="EPSILON", help="The most that one run may cost; at first 2.")]
+
+
+@app.command()
+def join(
+    site: Annotated[str, typer.Option(metavar="NAME")],
+    data: Annotated[Path, typer.Option(metavar="LABELLED", help="The site's labelled folder.")],
+    invite: Annotated[
+        str | None, typer.Option(metavar="TOKEN", envvar="PLEURA_INVITE", help="Needed the first time only.")
+    ] = None,
+    budget: Budget = None,
+    cap: Cap = None,
+    structures: Annotated[str | None, typer.Option(metavar="A,B", help="Default: the mask folders' names.")] = None,
+    one_film_per_patient: OneFilm = False,
+    home: Home = HOME,
+) -> None:
+    """Connect to the coordinator and train when asked, until stopped."""
+    from pleura_node.join import join
+
+    join(
+        home,
+        site,
+        data,
+        token=invite,
+        budget=budget,
+        cap=cap,
+        structures=structures.replace(",", " ").split() if structures else None,
+        one_film_per_patient=one_film_per_patient,
+    )
+
+
+@app.command()
+def check(labelled: Labelled, one_film_per_patient: OneFilm = False, home: Home = HOME) -> None:
+    """Say what would be trained on, and what is wrong. Nothing is sent or kept."""
+    from pleura_node.labels.folder import LabelledFolder
+    from pleura_node.training.cohort import load_cohort
+
+    with TemporaryDirectory(prefix="pleura-", dir=home if home.is_dir() else None) as cache:
+        cohort = load_cohort(LabelledFolder(labelled), Path(cache), one_film_per_patient=one_film_per_patient)
+    show([cohort.summary(), *cohort.warnings])
+    if cohort.errors:
+        raise PleuraError("\n".join(cohort.errors))
+
+
+@app.command()
+def status(as_json: Json = False, home: Home = HOME) -> None:
+    """Show the privacy budget: what each run spent, and what is left."""
+    from pleura_node.officer import status, status_in_words
+
+    figures = status(home)
+    show_json(figures) if as_json else show(status_in_words(figures))
+
+
+@app.command()
+def log(as_json: Json = False, home: Home = HOME) -> None:
+    """List all that has left the site, and each decision of its operator."""
+    from pleura_node.officer import event_in_words, verified_log
+
+    book = verified_log(home)
+    if as_json:
+        show_json([e.model_dump(mode="json") | {"hash": h} for e, h in zip(book.entries, book.hashes, strict=True)])
+    else:
+        show(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {event_in_words(entry.what)}" for entry in book.entries)
+
+
+@app.command()
+def verify(home: Home = HOME) -> None:
+    """Check the log's hash chain, and the stored copy of every update."""
+    from pleura_node.officer import verified_log
+
+    book = verified_log(home)
+    show([f"All {len(book.entries)} entries are intact. The last hash is {book.hashes[-1]}."])
+
+
+@app.command()
+def budget(budget: Budget = None, cap: Cap = None, home: Home = HOME) -> None:
+    """Raise or lower the site's limits. The change is logged."""
+    from pleura_node.officer import set_limits
+
+    if budget is not None or cap is not None:
+        set_limits(home, budget, cap)
+    status(False, home)
+
+
+@app.command()
+def pause(home: Home = HOME) -> None:
+    """Refuse all training from now on, the round in progress included."""
+    from pleura_node.officer import switch
+
+    switch(home, "paused")
+    show(["Paused."])
+
+
+@app.command()
+def leave(home: Home = HOME) -> None:
+    """Refuse all training and stop the node. The ledger is kept."""
+    from pleura_node.officer import switch
+
+    switch(home, "left")
+    show(["This site has left."])
+
+
+@app.command()
+def resume(home: Home = HOME) -> None:
+    """Undo a pause or a leave."""
+    from pleura_node.officer import switch
+
+    switch(home, "active")
+    show(["Resumed."])
+
+
+@app.command()
+def recover(
+    spent: Annotated[float, typer.Option(metavar="EPSILON", help="All that the site has ever spent.")],
+    home: Home = HOME,
+) -> None:
+    """Vouch for a home that was moved or restored to this machine."""
+    from pleura_node.officer import recover
+
+    recover(home, spent)
+    status(False, home)

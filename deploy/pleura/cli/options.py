@@ -1,0 +1,34 @@
+"""What the commands share."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Labelled = Annotated[Path, typer.Argument(metavar="LABELLED", help="A folder with images/ and a mask folder a structure.")]
+Films = Annotated[Path, typer.Argument(metavar="FOLDER", help="DICOM, PNG or JPEG files, at any depth.")]
+ModelIn = Annotated[Path | None, typer.Option("--model", metavar="FILE", help="Default: the bundled starting weights.")]
+ModelOut = Annotated[Path, typer.Option("--out", metavar="FILE", help="The model file to write.")]
+FolderOut = Annotated[Path, typer.Option("--out", metavar="OUT", help="The folder to write.")]
+Home = Annotated[Path, typer.Option("--home", metavar="DIR", help="The folder that holds keys and state.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Epsilon = Annotated[float, typer.Option(help="The run's privacy cost to each patient, at δ = 1e-5.")]
+Rounds = Annotated[int, typer.Option(help="Each is one step of DP-SGD at every site.")]
+OneFilm = Annotated[
+    bool, typer.Option("--one-film-per-patient", help="Declare that each film of an unknown patient is their only one.")
+]
+
+
+def group(description: str) -> typer.Typer:
+    return typer.Typer(help=description, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def show(lines: Iterable[str]) -> None:
+    for line in lines:
+        typer.echo(line)
+
+
+def show_json(figures: object) -> None:
+    typer.echo(json.dumps(figures, indent=2, allow_nan=False))

@@ -1,0 +1,103 @@
+"""`pleura simulate`: the real coordinator and nodes, as processes on loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from pleura.lifeline import LIFELINE_VARIABLE
+from pleura_coordinator.admin import invite
+from pleura_coordinator.home import CoordinatorHome
+from pleura_coordinator.launch import check_settings, launch, load_start
+from pleura_node.privacy.witness import FOLDER_VARIABLE
+from pleura_shared.errors import PleuraError
+from pleura_shared.files import prepare_output
+from pleura_shared.progress import say
+from pleura_shared.records import check_name
+from pleura_shared.wire import ROUNDS
+
+
+class _Process:
+    """A pleura command that ends when this process does, however that happens."""
+
+    def __init__(self, name: str, arguments: list[str], scratch: Path) -> None:
+        self.name = name
+        environment = {FOLDER_VARIABLE: str(scratch / "witness"), LIFELINE_VARIABLE: "1", "no_proxy": "127.0.0.1"}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "pleura", *arguments],
+            env=os.environ | environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._reader = threading.Thread(target=self._relay, daemon=True)
+        self._reader.start()
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            self._reader.join()
+            raise PleuraError(f"{self.name} stopped, for the reason above. Nothing was written.")
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _relay(self) -> None:
+        for line in self._process.stdout or ():
+            if " INFO " not in line:
+                say(f"{self.name}: {line.rstrip()}")
+
+
+def simulate(
+    folders: Sequence[Path],
+    out: Path,
+    *,
+    epsilon: float = 1.0,
+    rounds: int = ROUNDS,
+    start: Path | None = None,
+    one_film_per_patient: bool = False,
+) -> None:
+    """Each labelled folder is a site, named after the folder."""
+    sites = _site_names(folders)
+    check_settings(rounds, epsilon)
+    load_start(start)
+    prepare_output(out)
+    say("The ledgers of a simulation are temporary: running it again spends ε again, and nothing adds that up.")
+    with tempfile.TemporaryDirectory(prefix="pleura-") as temporary, ExitStack() as running:
+        scratch, processes = Path(temporary), []
+        home = scratch / "coordinator"
+
+        def begin(name: str, *arguments: str) -> None:
+            processes.append(_Process(name, list(arguments), scratch))
+            running.callback(processes[-1].stop)
+
+        def check() -> None:
+            for process in processes:
+                process.check()
+
+        begin("The coordinator", "coordinator", "serve", "--host=127.0.0.1", "--port=0", f"--home={home}")
+        while not CoordinatorHome(home).is_serving:
+            check()
+            time.sleep(0.1)
+        for number, (site, folder) in enumerate(zip(sites, folders, strict=True)):
+            options = [f"--site={site}", f"--data={folder}", f"--home={scratch / str(number)}"]
+            options += [f"--invite={invite(home, site)}", f"--budget={epsilon}", f"--cap={epsilon}"]
+            begin(site, "node", "join", *options, *["--one-film-per-patient"] * one_film_per_patient)
+        launch(home, out, rounds=rounds, epsilon=epsilon, min_sites=len(sites), start=start, check=check)
+
+
+def _site_names(folders: Sequence[Path]) -> list[str]:
+    for folder in folders:
+        if not folder.is_dir():
+            raise PleuraError(f"{folder} is not a folder.")
+    names = [check_name(Path(os.path.abspath(folder)).name, "site") for folder in folders]  # noqa: PTH100 (keeps links)
+    if len(set(names)) < len(names):
+        raise PleuraError("Two folders have the same name. A folder's name is its site's name, so rename one.")
+    return names

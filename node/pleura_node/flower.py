@@ -1,0 +1,143 @@
+"""The site's side of Flower's Fleet API. It is the node's only use of Flower's internals.
+
+A stock SuperNode would download and run the coordinator's code. This loop calls the installed `ClientApp`.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+import httpx
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.serde import message_to_proto
+from flwr.proto import fleet_pb2
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.inflatable import inflatable_protobuf_utils as transfer
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from flwr.app.message.message import remove_content_from_message
+
+from pleura_node.home import NodeHome, trusting_only
+from pleura_shared.errors import PleuraError
+from pleura_shared.identity import Address, PrivateKey, own_key, sign
+
+_HEARTBEAT_EVERY, _HEARTBEAT_PROMISED = 3.0, 10.0  # Flower accepts no shorter promise
+_POLL_BUSY, _POLL_IDLE, _RETRY = 0.1, 0.5, 2.0
+log = logging.getLogger(__name__)
+
+
+def client_app(answer: Callable[[bytes], bytes], key: PrivateKey) -> ClientApp:
+    """Flower signs only a timestamp, so each reply carries the site's signature on its own content."""
+    app = ClientApp()
+
+    @app.train()
+    def train(message: Message, _: Context) -> Message:
+        asked = message.content.config_records.get("pleura", ConfigRecord()).get("body")
+        body = answer(asked if isinstance(asked, bytes) else b"")
+        content = RecordDict({"pleura": ConfigRecord({"body": body, "signature": sign(key, body)})})
+        return Message(content, reply_to=message)
+
+    return app
+
+
+class Link:
+    def __init__(self, home: NodeHome, coordinator: Address, answer: Callable[[bytes], bytes]) -> None:
+        key, tls = own_key(home.key), trusting_only(coordinator)
+        tls.load_cert_chain(home.certificate, home.key)
+        signer = NodeAuthHttpInterceptor(key, key.public_key())
+        self._fleet = FleetHttpClient(coordinator.url, verify=tls, interceptors=[signer], timeout=120)
+        self._fleet._client.follow_redirects = False
+        self._url, self._app = coordinator.url, client_app(answer, key)
+        self._public_key = public_key_to_bytes(key.public_key())
+        self._node: Node | None = None
+        self._stopped = threading.Event()
+
+    def serve(self, should_stop: Callable[[], bool]) -> None:
+        """Answer instructions, and reconnect after any fault of the link."""
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        last_message, last_fault = 0.0, ""
+        try:
+            while not should_stop():
+                try:
+                    node = self._node or self._activate()
+                    if self._answer_one(node):
+                        last_message = time.monotonic()
+                    last_fault = ""
+                    time.sleep(_POLL_BUSY if time.monotonic() - last_message < 60 else _POLL_IDLE)
+                except PleuraError:
+                    raise
+                except Exception as error:
+                    self._node = None
+                    if (fault := _describe(error)) != last_fault:
+                        log.warning("No link to %s: %s. Trying again.", self._url, last_fault := fault)
+                    time.sleep(_RETRY)
+        finally:
+            self._stopped.set()
+            with suppress(httpx.HTTPError):
+                if self._node:
+                    self._fleet.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=self._node.node_id))
+
+    def _activate(self) -> Node:
+        request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=_HEARTBEAT_PROMISED)
+        self._node = Node(node_id=self._fleet.ActivateNode(request).node_id)
+        log.info("Connected to %s.", self._url)
+        return self._node
+
+    def _send_heartbeats(self) -> None:
+        while not self._stopped.wait(_HEARTBEAT_EVERY):
+            with suppress(httpx.HTTPError):
+                if node := self._node:
+                    self._fleet.SendNodeHeartbeat(
+                        SendNodeHeartbeatRequest(node=node, heartbeat_interval=_HEARTBEAT_PROMISED)
+                    )
+
+    def _answer_one(self, node: Node) -> bool:
+        pulled = self._fleet.PullMessages(fleet_pb2.PullMessagesRequest(node=node))
+        if not pulled.messages_list:
+            return False
+        run, tree = pulled.messages_list[0].metadata.run_id, pulled.message_object_trees[0]
+        message = pull_and_inflate_object_from_tree(
+            tree,
+            transfer.make_pull_object_fn_protobuf(self._fleet.PullObject, node, run),
+            transfer.make_confirm_message_received_fn_protobuf(self._fleet.ConfirmMessageReceived, node, run),
+            return_type=Message,
+        )
+        message.metadata.__dict__["_message_id"] = tree.object_id
+        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 0, run, node.node_id
+
+        reply = self._app(message, Context(run, node.node_id, {}, RecordDict(), {}))
+
+        reply.metadata.__dict__["_message_id"] = reply.object_id
+        pushed = self._fleet.PushMessages(
+            fleet_pb2.PushMessagesRequest(
+                node=node,
+                messages_list=[message_to_proto(remove_content_from_message(reply))],
+                message_object_trees=[get_object_tree(reply)],
+            )
+        )
+        push = transfer.make_push_object_fn_protobuf(self._fleet.PushObject, node, run, pushed.session_id)
+        push_objects(get_all_nested_objects(reply), push, object_ids_to_push=set(pushed.objects_to_push))
+        return True
+
+
+def _describe(error: Exception) -> str:
+    """Raises if trying again cannot help."""
+    if not isinstance(error, httpx.HTTPStatusError):
+        return str(error) or type(error).__name__
+    response = error.response
+    if response.status_code == httpx.codes.FORBIDDEN:
+        raise PleuraError("The coordinator has revoked this site. Ask its operator for a new invite.") from error
+    if response.status_code == httpx.codes.UNAUTHORIZED and "date" in response.headers:
+        ahead = time.time() - parsedate_to_datetime(response.headers["date"]).timestamp()
+        if abs(ahead) > 5:
+            return f"this machine's clock is about {round(ahead, -1):+.0f} s from the coordinator's; set both by NTP"
+    return f"it answered {response.status_code} {response.reason_phrase}"

@@ -1,0 +1,1 @@
+"""One reader of radiographs, for training, adapting and segmenting alike."""

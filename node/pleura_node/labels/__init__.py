@@ -1,0 +1,1 @@
+"""Labelled folders: which mask and which patient go with each film."""

@@ -1,0 +1,1 @@
+"""The guarantee: the noised step, its timing, the ledger and the audit."""

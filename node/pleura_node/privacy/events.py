@@ -1,0 +1,121 @@
+"""What a site's log records, and the account that follows from it. The log is the only record of both."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pleura_shared.records import Name, Record, RunId
+from pleura_shared.wire import DELTA, Charge, Code, Plan, Structures
+
+DEFAULT_BUDGET, DEFAULT_CAP = 4.0, 2.0
+State = Literal["active", "paused", "left"]
+
+
+class Limits(Record):
+    event: Literal["limits"] = "limits"
+    budget: float = Field(DEFAULT_BUDGET, ge=0)  # ε over the site's lifetime
+    cap: float = Field(DEFAULT_CAP, ge=0)  # ε of one run
+
+
+class Opened(Record):
+    event: Literal["opened"] = "opened"
+    ledger: RunId
+    site: Name
+    structures: Structures
+    limits: Limits
+
+
+class Enrolled(Record):
+    """The site sent this coordinator its public key."""
+
+    event: Literal["enrolled"] = "enrolled"
+    coordinator: str
+
+
+class Switched(Record):
+    event: Literal["switched"] = "switched"
+    state: State
+
+
+class Charged(Record):
+    """A run's whole ε, taken when its first update leaves."""
+
+    event: Literal["charged"] = "charged"
+    plan: Plan
+    epsilon: float
+    noised_patients: int
+
+
+class Sent(Record):
+    event: Literal["sent"] = "sent"
+    kind: Literal["acceptance", "refusal", "update"]
+    sha256: str
+    size: int
+    run: RunId | None = None
+    number: int | None = None
+    code: Code | None = None
+
+
+class Recovered(Record):
+    """The log had lost its end, as in a home restored from a backup. No run from before may go on."""
+
+    event: Literal["recovered"] = "recovered"
+    source: Literal["witness", "coordinator", "operator"]
+    charges: tuple[Charge, ...]
+
+
+Event = Opened | Enrolled | Limits | Switched | Charged | Sent | Recovered
+
+
+class Entry(Record):
+    time: datetime
+    what: Annotated[Event, Field(discriminator="event")]
+
+
+@dataclass
+class Run:
+    epsilon: float
+    started: datetime
+    charge: Charged | None = None  # None if the run is known only through a recovery
+    closed: bool = False
+    updates: dict[int, str] = field(default_factory=dict)  # each round's digest
+
+
+@dataclass
+class Account:
+    opened: Opened
+    limits: Limits
+    state: State = "active"
+    runs: dict[str, Run] = field(default_factory=dict)
+
+    @property
+    def epsilon_spent(self) -> float:
+        return sum((run.epsilon for run in self.runs.values()), 0.0)
+
+    @property
+    def delta_spent(self) -> float:
+        return DELTA * len(self.runs)
+
+    @property
+    def epsilon_left(self) -> float:
+        return max(0.0, self.limits.budget - self.epsilon_spent)
+
+    def unknown(self, charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
+        return tuple(charge for charge in charges if charge.run not in self.runs)
+
+    def apply(self, entry: Entry) -> None:
+        match event := entry.what:
+            case Limits():
+                self.limits = event
+            case Switched():
+                self.state = event.state
+            case Charged():
+                self.runs[event.plan.run] = Run(event.epsilon, entry.time, event)
+            case Sent(kind="update", run=str(run), number=int(number)):
+                self.runs[run].updates[number] = event.sha256
+            case Recovered():
+                self.runs |= {charge.run: Run(charge.epsilon, entry.time) for charge in event.charges}
+                for earlier in self.runs.values():
+                    earlier.closed = True

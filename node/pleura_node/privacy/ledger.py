@@ -1,0 +1,153 @@
+"""The site's ledger: an append-only, hash-chained log in SQLite, beside a copy of every update that left."""
+
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pleura_node.privacy.events import Account, Entry, Event, Limits, Opened, Recovered
+from pleura_node.privacy.witness import Witness, witness_path
+from pleura_shared.errors import PleuraError
+from pleura_shared.files import write_atomically
+from pleura_shared.identity import digest
+from pleura_shared.locks import exclusively, lock
+from pleura_shared.progress import say
+from pleura_shared.records import check_version
+
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE log (number INTEGER PRIMARY KEY, entry TEXT NOT NULL, hash TEXT NOT NULL);
+CREATE TABLE updates (sha256 TEXT PRIMARY KEY, body BLOB NOT NULL);
+CREATE TRIGGER no_change BEFORE UPDATE ON log BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;
+CREATE TRIGGER no_removal BEFORE DELETE ON log BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;
+"""
+
+
+class LedgerError(PleuraError):
+    """The ledger cannot be trusted or written, so nothing more may leave."""
+
+
+class Book:
+    """The ledger inside one transaction. Reading it checks the whole chain."""
+
+    account: Account
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self.entries: list[Entry] = []
+        self.hashes: list[str] = []
+        self.witnessed = True
+        for text, stored_hash in database.execute("SELECT entry, hash FROM log ORDER BY number"):
+            if self._chained(text) != stored_hash:
+                raise sqlite3.DatabaseError(f"entry {len(self.hashes) + 1} does not match its hash")
+            self._follow(Entry.model_validate_json(text), stored_hash)
+
+    def add(self, event: Event) -> None:
+        entry = Entry(time=datetime.now(UTC), what=event)
+        text = entry.model_dump_json(exclude_none=True)
+        chained = self._chained(text)
+        self._database.execute("INSERT INTO log (entry, hash) VALUES (?, ?)", (text, chained))
+        self._follow(entry, chained)
+        if isinstance(event, Recovered):
+            lost = sum(charge.epsilon for charge in event.charges)
+            say(f"This ledger was behind, as if restored from a backup. ε = {lost:.3f} has been charged again.")
+
+    def keep_update(self, body: bytes) -> None:
+        self._database.execute("INSERT OR IGNORE INTO updates VALUES (?, ?)", (digest(body), body))
+
+    def kept_update(self, sha256: str) -> bytes:
+        row = self._database.execute("SELECT body FROM updates WHERE sha256 = ?", (sha256,)).fetchone()
+        if row is None or not isinstance(row[0], bytes) or digest(row[0]) != sha256:
+            raise sqlite3.DatabaseError("a stored update is missing or changed")
+        return row[0]
+
+    def _chained(self, text: str) -> str:
+        return digest(f"{self.hashes[-1] if self.hashes else ''}\n{text}".encode())
+
+    def _follow(self, entry: Entry, chained: str) -> None:
+        if isinstance(entry.what, Opened):
+            self.account = Account(entry.what, entry.what.limits)
+        self.account.apply(entry)
+        self.entries.append(entry)
+        self.hashes.append(chained)
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._opened() as book:
+            self._witness = witness_path(book.account.opened.ledger)
+
+    @classmethod
+    def create(cls, path: Path, site: str, structures: tuple[str, ...], limits: Limits) -> "Ledger":
+        """It is built in memory, so that a crash cannot leave half of one."""
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
+            database.executescript(_SCHEMA)
+            book = Book(database)
+            book.add(Opened(ledger=secrets.token_hex(8), site=site, structures=structures, limits=limits))
+            _write_witness(witness_path(book.account.opened.ledger), book)
+            write_atomically(path, database.serialize(), private=True)
+        return cls(path)
+
+    def sole_spender(self) -> AbstractContextManager[None]:
+        """The lock lies beside the witness, so it also keeps out a copy of this home."""
+        return exclusively(self._witness.with_suffix(".running"), "Another node is already running on this ledger.")
+
+    @contextmanager
+    def transaction(self, *, need_witness: bool = True) -> Iterator[Book]:
+        """All that is added is on disk when the block ends, or none of it is."""
+        with lock(self._witness.with_suffix(".lock")):
+            with self._opened() as book:
+                known = len(book.hashes)
+                if self._witness.exists():
+                    witness = Witness.parse(self._witness.read_bytes(), self._witness)
+                    known = witness.entries if witness.last_hash == book.hashes[-1] else 0
+                    for event in witness.repairs(book.account, book.hashes):
+                        book.add(event)
+                elif need_witness:
+                    raise LedgerError(UNWITNESSED)
+                else:
+                    book.witnessed = False
+                yield book
+            if len(book.hashes) != known:
+                _write_witness(self._witness, book)
+
+    def verify(self) -> Book:
+        """Checks the chain, the witness and every stored update, and returns the ledger to read."""
+        with self.transaction(need_witness=False) as book:
+            for run in book.account.runs.values():
+                for sha256 in run.updates.values():
+                    book.kept_update(sha256)
+        return book
+
+    @contextmanager
+    def _opened(self) -> Iterator[Book]:
+        try:
+            address = f"{self._path.absolute().as_uri()}?mode=rw"  # never create one: that would reset the budget
+            with closing(sqlite3.connect(address, timeout=60, isolation_level=None, uri=True)) as database:
+                database.execute("PRAGMA synchronous = EXTRA")
+                database.execute("BEGIN IMMEDIATE")
+                check_version(database.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION, self._path)
+                book = Book(database)
+                if not book.entries:
+                    raise sqlite3.DatabaseError("its log is empty")
+                yield book
+                database.execute("COMMIT")
+        except sqlite3.DatabaseError as error:
+            raise LedgerError(
+                f"The ledger {self._path} is damaged, missing or cannot be written ({error}). It is never reset. "
+                "Free some space, or restore the home from a backup: later spending will be charged again."
+            ) from error
+
+
+UNWITNESSED = (
+    "This ledger's witness is not on this machine, so the home may be an old copy that shows too little spent. "
+    "Look up the site's true total, then run `pleura node recover --spent EPSILON`."
+)
+
+
+def _write_witness(path: Path, book: Book) -> None:
+    write_atomically(path, Witness.of(book.account, book.hashes).model_dump_json().encode(), private=True)

@@ -1,0 +1,92 @@
+"""The two ways in which patients affect what leaves a site: a noised count, and a step of DP-SGD."""
+
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+import torch
+from opacus.optimizers import DPOptimizer
+from torch import Tensor, nn
+
+from pleura_node.parallel import in_parallel
+from pleura_node.privacy import randomness
+from pleura_node.training.example import Example
+from pleura_node.training.objective import Objective
+from pleura_shared.weights import assign, flatten
+from pleura_shared.wire import Plan
+
+CLIPPING_BOUND = 1.0
+FEWEST_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by
+Patient = Sequence[Callable[[], Example]]  # a way to load each of their films
+log = logging.getLogger(__name__)
+
+
+def noised_count(patients: int, plan: Plan) -> int:
+    return max(FEWEST_PATIENTS, round(patients + plan.count_noise * float(randomness.normal(1))))
+
+
+def private_step(objective: Objective, patients: Sequence[Patient], plan: Plan, noised_patients: int) -> None:
+    """Sample, clip, add noise, and move the network's weights."""
+    drawn = randomness.poisson_sample(len(patients), plan.sample_rate)
+    optimizer = PatientOptimizer(objective, plan.noise_multiplier, plan.sample_rate * noised_patients)
+    optimizer.step_on(clipped_gradients(objective, (patients[index] for index in drawn)))
+
+
+def clipped_gradients(objective: Objective, patients: Iterable[Patient]) -> Iterator[list[Tensor]]:
+    return in_parallel(partial(patient_gradient, objective), patients)
+
+
+def patient_gradient(objective: Objective, patient: Patient) -> list[Tensor]:
+    """The gradient on one of the patient's films, clipped group by group. It is zero if anything goes wrong.
+
+    A fault must not reach the coordinator, for it would show that this patient is here and was drawn.
+    """
+    torch.set_flush_denormal(True)  # or chosen weights could make one patient slow, which the coordinator would see
+    try:
+        gradient = objective.gradient(secrets.choice(patient)(), secrets.randbits(32))
+        norms = torch.stack([part.norm() for part in gradient])
+        if norms.isfinite().all():
+            return [
+                part * (CLIPPING_BOUND * group.share**0.5 / norm.clamp(min=group.threshold))
+                for part, norm, group in zip(gradient, norms, objective.groups, strict=True)
+            ]
+    except Exception:
+        log.exception("A film was left out of this step.")
+    return [torch.zeros_like(flatten(group.parameters)) for group in objective.groups]
+
+
+class PatientOptimizer(DPOptimizer):
+    """Opacus's optimiser over one flat vector a group. It enforces the whole bound, whatever the groups did."""
+
+    def __init__(self, objective: Objective, noise_multiplier: float, expected_patients: float) -> None:
+        self.groups = objective.groups
+        vectors = [
+            {"params": [nn.Parameter(flatten(group.parameters))], "lr": group.rate / group.share**0.5}
+            for group in self.groups
+        ]
+        super().__init__(
+            torch.optim.SGD(vectors),
+            noise_multiplier=noise_multiplier,
+            max_grad_norm=CLIPPING_BOUND,
+            expected_batch_size=expected_patients,
+        )
+
+    def step_on(self, gradients: Iterable[list[Tensor]]) -> None:
+        """Patients are added one at a time, so memory does not grow with the batch."""
+        for gradient in gradients:
+            self._set_rows([part[None] for part in gradient])
+            self.clip_and_accumulate()
+        self._set_rows([vector.new_zeros(0, len(vector)) for vector in self.params])  # an empty batch is noised too
+        self.step()
+        for group, vector in zip(self.groups, self.params, strict=True):
+            assign(group.parameters, vector)
+
+    def add_noise(self) -> None:
+        for vector in self.params:
+            noise = self.noise_multiplier * self.max_grad_norm * randomness.normal(len(vector))
+            vector.grad = (vector.summed_grad + noise.to(vector.device)).float()
+
+    def _set_rows(self, rows: list[Tensor]) -> None:
+        for vector, row in zip(self.params, rows, strict=True):
+            vector.grad_sample = row

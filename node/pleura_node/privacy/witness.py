@@ -1,0 +1,43 @@
+"""A note of a ledger's end, kept outside the home, so that restoring the home cannot bring budget back."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from platformdirs import user_state_path
+
+from pleura_node.privacy.events import Account, Event, Limits, Recovered, State, Switched
+from pleura_shared.files import private_folder
+from pleura_shared.records import Stored
+from pleura_shared.wire import Charge
+
+FOLDER_VARIABLE = "PLEURA_WITNESS_DIR"
+
+
+def witness_path(ledger: str) -> Path:
+    folder = os.environ.get(FOLDER_VARIABLE) or user_state_path("pleura-witness")
+    return private_folder(Path(folder)) / f"{ledger}.json"
+
+
+class Witness(Stored):
+    entries: int
+    last_hash: str
+    limits: Limits
+    state: State
+    charges: tuple[Charge, ...]
+
+    @classmethod
+    def of(cls, account: Account, hashes: list[str]) -> Self:
+        charges = tuple(Charge(run=name, epsilon=run.epsilon) for name, run in account.runs.items())
+        return cls(entries=len(hashes), last_hash=hashes[-1], limits=account.limits, state=account.state, charges=charges)
+
+    def repairs(self, account: Account, hashes: list[str]) -> list[Event]:
+        """What to add to a log that no longer holds all that this witness saw."""
+        if hashes[self.entries - 1 : self.entries] == [self.last_hash]:
+            return []
+        events: list[Event] = [Recovered(source="witness", charges=account.unknown(self.charges))]
+        if self.limits != account.limits:
+            events.append(self.limits)
+        if self.state != account.state:
+            events.append(Switched(state=self.state))
+        return events

@@ -1,0 +1,75 @@
+"""What a model file says about itself. Reading it needs no torch."""
+
+from datetime import UTC, datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+from safetensors import SafetensorError, safe_open
+
+from pleura_shared import __version__
+from pleura_shared.errors import PleuraError
+from pleura_shared.records import Name, Record, RunId, Stored
+
+STARTING_WEIGHTS = Path(str(files("pleura_shared") / "data" / "starting.safetensors"))
+METADATA_KEY = "pleura"
+DISCLAIMER = "Research software, not a medical device."
+
+
+class Spend(Record):
+    """One site's guarantee in one run, for adding or removing a patient."""
+
+    run: RunId
+    site: Name
+    epsilon: float = Field(ge=0)
+    delta: float = Field(ge=0)
+
+
+class Card(Stored):
+    architecture: Literal["coda-few-compact"] = "coda-few-compact"
+    kind: Literal["starting", "federated", "adapted"]
+    structures: tuple[Name, ...] = Field(min_length=1, max_length=64)
+    sites: tuple[Name, ...] = Field(min_length=1, max_length=1024)
+    privacy: tuple[Spend, ...] = ()
+    origin: tuple[str, ...]  # one sentence for each stage of training
+    written_by: str = f"pleura {__version__}"
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+
+    def totals(self) -> dict[str, tuple[float, float]]:
+        """Each site's ε and δ, summed over every run that went into the model."""
+        totals: dict[str, tuple[float, float]] = {}
+        for spend in self.privacy:
+            epsilon, delta = totals.get(spend.site, (0.0, 0.0))
+            totals[spend.site] = (epsilon + spend.epsilon, delta + spend.delta)
+        return totals
+
+    def privacy_statement(self) -> list[str]:
+        lines = [f"{site}: ε = {epsilon:.3f}, δ = {delta:g} a patient" for site, (epsilon, delta) in self.totals().items()]
+        if self.kind == "adapted":
+            lines.append("Adapted to local films: it holds patient-derived data outside any guarantee. Do not share it.")
+        return lines or ["Trained on phantoms alone: no patient data."]
+
+    def in_words(self) -> list[str]:
+        return [
+            f"{self.kind.capitalize()} model ({self.architecture}, format {self.format_version}), "
+            f"written by {self.written_by} on {self.created:%Y-%m-%d}.",
+            f"Structures: {', '.join(self.structures)}",
+            f"Sites: {', '.join(self.sites)}",
+            "Origin:",
+            *(f"  {stage}" for stage in self.origin),
+            "Privacy:",
+            *(f"  {line}" for line in self.privacy_statement()),
+            "The file is not signed: trust it as far as you trust where it came from.",
+            DISCLAIMER,
+        ]
+
+
+def read_card(path: Path) -> Card:
+    if not path.is_file():
+        raise PleuraError(f"There is no model file at {path}.")
+    try:
+        with safe_open(path, "np") as file:
+            return Card.parse((file.metadata() or {})[METADATA_KEY], path)
+    except (SafetensorError, KeyError) as error:
+        raise PleuraError(f"{path} is not a pleura model file, or it is cut off.") from error
