@@ -51,7 +51,10 @@ def status(home: Path) -> dict[str, Any]:
 
 
 def status_in_words(figures: dict[str, Any]) -> list[str]:
-    lines = [f"Serving at {figures['url']}.", *(f"  {site}: {state}" for site, state in sorted(figures["sites"].items()))]
+    lines = [
+        f"Serving at {figures['url']}.",
+        *(f"  {site}: {state}" for site, state in sorted(figures["sites"].items())),
+    ]
     if run := figures["run"]:
         lines += [f"Run {run['id']}: {run['phase']}, {figures['rounds_done']} of {run['rounds']} rounds. {run['note']}"]
         lines += [f"  {site} has spent ε = {epsilon:.3f} on it" for site, epsilon in run["epsilon_spent"].items()]

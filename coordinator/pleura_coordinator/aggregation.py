@@ -12,7 +12,6 @@ from pleura_coordinator.runs import RunState
 from pleura_shared.card import Card, Spend
 from pleura_shared.files import write_atomically
 from pleura_shared.model import Model
-from pleura_shared.networks import CoDAFew
 from pleura_shared.weights import assign, flatten
 from pleura_shared.wire import DELTA
 
@@ -28,7 +27,7 @@ class Aggregator:
         self.sites = tuple(dict.fromkeys([*sorted(state.cohort), *earlier_sites]))
         declared = sorted({name for structures in state.cohort.values() for name in structures})
         self.structures = tuple(dict.fromkeys([*start.card.structures, *declared]))
-        self._network = _grown(start, self.structures, self.sites)
+        self._network = start.grown(self.structures, self.sites)
         self.weights = flatten(self._network.parameters())
         self._average, self._velocity = self.weights.clone(), torch.zeros_like(self.weights)
         self._is_look = self._selection(lambda name: name.endswith((".style", ".mean_feature")))
@@ -80,7 +79,9 @@ class Aggregator:
 
     def _trained_by(self, site: str) -> Tensor:
         """A look belongs to its site, and a structure's head to the sites that label it."""
-        others = [f"looks.{i}.{part}" for i, name in enumerate(self.sites) if name != site for part in ("style", "mean")]
+        others = [
+            f"looks.{i}.{part}" for i, name in enumerate(self.sites) if name != site for part in ("style", "mean")
+        ]
         unlabelled = [f"heads.{i}." for i, name in enumerate(self.structures) if name not in self._cohort[site]]
         return self._selection(lambda name: not name.startswith((*others, *unlabelled)))
 
@@ -91,14 +92,3 @@ class Aggregator:
 def _vote(patients: int) -> float:
     """Small sites are noisy, so they count by their size. Beyond that, one large site's labels would dominate."""
     return min(patients, 200)
-
-
-def _grown(start: Model, structures: tuple[str, ...], sites: tuple[str, ...]) -> CoDAFew:
-    """The starting network, with a fresh head for each new structure, and a copied look for each new site."""
-    network = CoDAFew(len(structures), len(sites))
-    shared = {name: weight for name, weight in start.network.state_dict().items() if not name.startswith("looks.")}
-    network.load_state_dict(network.state_dict() | shared)
-    for index, site in enumerate(sites):
-        source = start.card.sites.index(site) if site in start.card.sites else 0
-        network.look(index).load_state_dict(start.network.look(source).state_dict())
-    return network

@@ -21,7 +21,9 @@ class Authority:
         if not self.certificate_file.exists():
             only_signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
             extensions = [x509.BasicConstraints(ca=True, path_length=0), only_signs_certificates]
-            write_atomically(self.certificate_file, self._issue(_NAME, self._key.public_key(), extensions), private=True)
+            write_atomically(
+                self.certificate_file, self._issue(_NAME, self._key.public_key(), extensions), private=True
+            )
 
     def certify_server(self, host: str, key: PublicKey) -> bytes:
         try:

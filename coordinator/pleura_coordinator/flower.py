@@ -131,7 +131,9 @@ class FleetGrid(InMemoryGrid):
         return reply
 
     def _open_run(self) -> None:
-        run_id = self.state.create_run(None, None, None, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP)
+        run_id = self.state.create_run(
+            None, None, None, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP
+        )
         (run,) = self.state.get_run_info(run_ids=[run_id])
         assert run.primary_task_id is not None
         self.state.claim_task(run.primary_task_id)
@@ -142,5 +144,7 @@ class FleetGrid(InMemoryGrid):
     async def _allow_reconnection(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
         """Flower refuses a node that it still thinks is online, which would keep a restarted site out for 20 s."""
         if request.method == "POST" and request.url.path == "/v1/fleet/activate-node":
-            self.state.deactivate_node(self.state.get_node_id_by_public_key(request.state.protobuf_request.public_key) or 0)
+            self.state.deactivate_node(
+                self.state.get_node_id_by_public_key(request.state.protobuf_request.public_key) or 0
+            )
         return await call_next(request)

@@ -45,7 +45,9 @@ class Gateway:
         if enrolling:
             return await self._enrol(request)
         for member in self._roster.read().members.values():
-            if member.certificate == request.state.certificate and request.headers.get(KEY_HEADER) == key_header(member.key):
+            if member.certificate == request.state.certificate and request.headers.get(KEY_HEADER) == key_header(
+                member.key
+            ):
                 self._grid.node_id(member.key)
                 return self._fleet
         return PlainTextResponse("This needs the certificate of an enrolled site.", 403)

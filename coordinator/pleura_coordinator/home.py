@@ -39,15 +39,21 @@ class CoordinatorHome:
     def address(self) -> Address:
         path = self.root / "settings.json"
         if not self.is_set_up:
-            raise PleuraError(f"No coordinator is set up in {self.root}. Start `pleura coordinator serve`, or check --home.")
+            raise PleuraError(
+                f"No coordinator is set up in {self.root}. Start `pleura coordinator serve`, or check --home."
+            )
         return Settings.parse(path.read_bytes(), path).address
 
     def store_address(self, address: Address) -> None:
-        write_atomically(self.root / "settings.json", Settings(address=address).model_dump_json().encode(), private=True)
+        write_atomically(
+            self.root / "settings.json", Settings(address=address).model_dump_json().encode(), private=True
+        )
 
     def require_serving(self) -> None:
         if not self.is_serving:
-            raise PleuraError(f"No coordinator is serving from {self.root}. Start `pleura coordinator serve`, or check --home.")
+            raise PleuraError(
+                f"No coordinator is serving from {self.root}. Start `pleura coordinator serve`, or check --home."
+            )
 
     def online(self) -> tuple[str, ...]:
         path = self.root / "online.json"

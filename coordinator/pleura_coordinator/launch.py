@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pleura_coordinator.home import CoordinatorHome
 from pleura_coordinator.runs import RunFolder, RunState, all_runs, latest_run
-from pleura_shared.accounting import calibrate, epsilon_of
+from pleura_shared.accounting import calibrate, check_settings, epsilon_of
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output, private_folder, write_atomically
 from pleura_shared.locks import exclusively
@@ -18,11 +18,6 @@ from pleura_shared.wire import ROUNDS
 
 SAMPLE_RATE = 0.25
 _BUSY = "Another `coordinator run` is in progress. Wait for it, or use `pleura coordinator cancel`."
-
-
-def check_settings(rounds: int, epsilon: float) -> None:
-    if not (0.01 <= epsilon <= 50 and 1 <= rounds <= 2000):
-        raise PleuraError("--epsilon must be from 0.01 to 50, and --rounds from 1 to 2000.")
 
 
 def load_start(path: Path | None) -> Model:

@@ -54,7 +54,9 @@ class Roster:
         """A new secret, which replaces the site's unused one. Only its hash is kept."""
         secret = secrets.token_bytes(24)
         with self._editing() as listing:
-            listing.invited[site] = Invitation(secret_sha256=digest(secret), expires=datetime.now(UTC) + INVITE_LIFETIME)
+            listing.invited[site] = Invitation(
+                secret_sha256=digest(secret), expires=datetime.now(UTC) + INVITE_LIFETIME
+            )
         return secret
 
     def revoke(self, site: str) -> None:

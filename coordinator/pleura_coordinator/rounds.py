@@ -76,7 +76,11 @@ class Conductor:
                     note = _reasons("Going on without these sites:", refusals) if refusals else ""
                     self._change(phase="training", cohort=cohort, note=note)
                     return
-                if refusals and not pending and (len(cohort) + len(absent) < needed or len(replies) >= needed and settled):
+                if (
+                    refusals
+                    and not pending
+                    and (len(cohort) + len(absent) < needed or (len(replies) >= needed and settled))
+                ):
                     heading = f"{len(cohort)} of the {needed} sites needed accept the plan. No budget was spent."
                     raise _Ended("failed", _reasons(heading, refusals))
                 missing = f" Not heard from: {', '.join(sorted(absent))}." if absent else ""

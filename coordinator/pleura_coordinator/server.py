@@ -7,6 +7,8 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -24,25 +26,38 @@ from pleura_shared.files import private_folder, write_atomically
 from pleura_shared.identity import Address, own_key
 from pleura_shared.locks import exclusively
 
+_HOST = r"[A-Za-z0-9.-]{1,253}|[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*"
 log = logging.getLogger(__name__)
 
 
 def serve(home: Path, host: str | None = None, port: int | None = None, bind: str | None = None) -> None:
-    """Runs until stopped. `host` is the name that sites dial; it and `port` are remembered. Port 0 picks a free one."""
+    """Runs until stopped. `host` is the name that sites dial. It and `port` are remembered; port 0 picks a free one."""
     state = CoordinatorHome(home)
     if state.is_set_up:
         host, port = host or state.address().host, state.address().port if port is None else port
-    if not host or not re.fullmatch(r"[A-Za-z0-9.-]{1,253}|[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*", host):
+    if not host or not re.fullmatch(_HOST, host):
         raise PleuraError("--host takes the name or IP address at which sites reach this machine, without a port.")
-    with exclusively(private_folder(home) / "starting.lock", f"A coordinator is already serving from {home}."):
-        listener = _listen(bind or _interface(host), DEFAULT_PORT if port is None else port)
-        authority, key_file, certificate_file = Authority(home), home / "server.key", home / "server.crt"
+    torch.set_num_threads(1)
+    with listening(state, host, DEFAULT_PORT if port is None else port, bind) as sites:
+        while True:
+            conduct_next_run(home, sites)
+            time.sleep(0.2)
+
+
+@contextmanager
+def listening(home: CoordinatorHome, host: str, port: int, bind: str | None = None) -> Iterator[Sites]:
+    """Sets the home up if need be, and keeps the port open in a thread."""
+    busy = f"A coordinator is already serving from {home.root}."
+    with (
+        exclusively(private_folder(home.root) / "starting.lock", busy),
+        _listen(bind or _interface(host), port) as listener,
+    ):
+        authority, key_file, certificate_file = Authority(home.root), home.root / "server.key", home.root / "server.crt"
         write_atomically(certificate_file, authority.certify_server(host, own_key(key_file).public_key()), private=True)
         address = Address(host=host, port=listener.getsockname()[1], authority=authority.certificate_file.read_text())
-        state.store_address(address)
+        home.store_address(address)
 
-        torch.set_num_threads(1)
-        sites = Sites(state, FleetGrid())
+        sites = Sites(home, FleetGrid())
         sites.online()
         config = uvicorn.Config(
             Gateway(sites.roster, sites.grid),
@@ -51,22 +66,26 @@ def serve(home: Path, host: str | None = None, port: int | None = None, bind: st
             lifespan="off",
             log_level="error",
             server_header=False,
+            timeout_graceful_shutdown=1,
             ssl_keyfile=key_file,
             ssl_certfile=certificate_file,
             ssl_ca_certs=str(authority.certificate_file),
             ssl_cert_reqs=ssl.CERT_OPTIONAL,  # a site that is enrolling has none; the gateway checks route by route
         )
-        web = threading.Thread(target=uvicorn.Server(config).run, args=([listener],), daemon=True)
-        web.start()
-        with exclusively(state.serving_lock, f"A coordinator is already serving from {home}."):
-            log.info("Serving at %s.", address.url)
-            while web.is_alive():
-                _conduct_next_run(home, sites)
-                time.sleep(0.2)
-        raise PleuraError("The web server stopped; its log is above.")
+        config.load()
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            with exclusively(home.serving_lock, busy):
+                log.info("Serving at %s.", address.url)
+                yield sites
+        finally:
+            server.should_exit = True
+            thread.join(5)
 
 
-def _conduct_next_run(home: Path, sites: Sites) -> None:
+def conduct_next_run(home: Path, sites: Sites) -> None:
     sites.online()
     runs = all_runs(home)
     if runs and not runs[-1].read().is_over:
@@ -84,7 +103,9 @@ def _interface(host: str) -> str:
 
 def _listen(interface: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((interface, port), family=socket.AF_INET6 if ":" in interface else socket.AF_INET)
+        listener = socket.create_server(
+            (interface, port), family=socket.AF_INET6 if ":" in interface else socket.AF_INET
+        )
     except OSError as error:
         raise PleuraError(f"Cannot listen on {interface}, port {port}: {error.strerror}.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small reply waits 40 ms

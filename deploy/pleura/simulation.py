@@ -13,8 +13,9 @@ from pathlib import Path
 from pleura.lifeline import LIFELINE_VARIABLE
 from pleura_coordinator.admin import invite
 from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.launch import check_settings, launch, load_start
+from pleura_coordinator.launch import launch, load_start
 from pleura_node.privacy.witness import FOLDER_VARIABLE
+from pleura_shared.accounting import check_settings
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output
 from pleura_shared.progress import say

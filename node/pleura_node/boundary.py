@@ -79,7 +79,9 @@ class Boundary:
             if plan.run not in book.account.runs:
                 book.add(Charged(plan=plan, epsilon=epsilon, noised_patients=count))
             log.info("Sending round %d of %d, in a run of ε = %.3f.", instruction.number, plan.rounds, epsilon)
-            return _record(book, Update(run=plan.run, number=instruction.number, noised_patients=count, weights=trained))
+            return _record(
+                book, Update(run=plan.run, number=instruction.number, noised_patients=count, weights=trained)
+            )
 
 
 def _check(account: Account, plan: Plan, epsilon: float) -> None:

@@ -12,6 +12,7 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app.message.message import remove_content_from_message
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2
@@ -24,7 +25,6 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
-from flwr.app.message.message import remove_content_from_message
 
 from pleura_node.home import NodeHome, trusting_only
 from pleura_shared.errors import PleuraError

@@ -42,7 +42,7 @@ def join(
     declared = tuple(sorted({check_name(fold(name), "structure") for name in structures or folder.structures}))
     with exclusively(private_folder(home) / "node.lock", f"Another node is already running from {home}."):
         if node.has_joined:
-            _keep_policy(node.ledger(), site, declared, budget, cap)
+            keep_policy(node.ledger(), site, declared, budget, cap)
         elif missing := set(declared) - set(folder.structures):
             raise PleuraError(f"{data} has no masks for {', '.join(sorted(missing))}. Check --structures.")
 
@@ -80,7 +80,7 @@ def _unused_invite(node: NodeHome, site: str, token: str | None) -> Invite | Non
     return None if membership and membership.invite_sha256 == digest(invite.secret) else invite
 
 
-def _keep_policy(ledger: Ledger, site: str, declared: tuple[str, ...], budget: float | None, cap: float | None) -> None:
+def keep_policy(ledger: Ledger, site: str, declared: tuple[str, ...], budget: float | None, cap: float | None) -> None:
     ledger.verify()
     with ledger.transaction() as book:
         opened, stored = book.account.opened, book.account.limits
@@ -95,7 +95,9 @@ def _keep_policy(ledger: Ledger, site: str, declared: tuple[str, ...], budget: f
         if lowered != stored:
             book.add(lowered)
         if lowered != asked:
-            say(f"The budget stays at ε = {lowered.budget:g}, and the cap at {lowered.cap:g}: see `pleura node budget`.")
+            say(
+                f"The budget stays at ε = {lowered.budget:g}, and the cap at {lowered.cap:g}: see `pleura node budget`."
+            )
 
 
 def _has_left(ledger: Ledger) -> Callable[[], bool]:

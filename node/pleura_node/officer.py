@@ -115,6 +115,8 @@ def recover(home: Path, spent: float) -> None:
     with NodeHome(home).ledger().transaction(need_witness=False) as book:
         missing = spent - book.account.epsilon_spent
         if not missing > -0.001:  # status prints three decimals
-            raise PleuraError(f"The ledger itself shows ε = {book.account.epsilon_spent:.3f}, so it cannot be {spent:g}.")
+            raise PleuraError(
+                f"The ledger itself shows ε = {book.account.epsilon_spent:.3f}, so it cannot be {spent:g}."
+            )
         charges = (Charge(run=secrets.token_hex(8), epsilon=missing),) if missing > 0.001 else ()
         book.add(Recovered(source="operator", charges=charges))

@@ -4,15 +4,23 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import TypeVar
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 WORKERS = min(4, os.cpu_count() or 1)  # decoders and torch release the GIL, but the code between them does not
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`. It reads only a little ahead, so memory does not grow with the number of items."""
-    with ThreadPoolExecutor(WORKERS) as pool:
+    threads = torch.get_num_threads()
+    with ExitStack() as stack:
+        torch.set_num_threads(max(1, threads // WORKERS))
+        stack.callback(torch.set_num_threads, threads)
+        pool = stack.enter_context(ThreadPoolExecutor(WORKERS))
         pending: deque[Future[Result]] = deque()
         for item in items:
             pending.append(pool.submit(work, item))

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from opacus.accountants import PRVAccountant, RDPAccountant
 
+from pleura_shared.errors import PleuraError
 from pleura_shared.wire import DELTA, Plan
 
 _LEAST_NOISE = 0.3  # below it ε is in the hundreds, and the PRV accountant's grid outgrows memory
@@ -26,8 +27,14 @@ def epsilon_of(plan: Plan) -> float:
         return max(0.0, float(exact.get_epsilon(DELTA, eps_error=bound / 400)))
 
 
+def check_settings(rounds: int, epsilon: float) -> None:
+    if not (0.01 <= epsilon <= 50 and 1 <= rounds <= 2000):
+        raise PleuraError("--epsilon must be from 0.01 to 50, and --rounds from 1 to 2000.")
+
+
 def calibrate(run: str, epsilon: float, rounds: int, sample_rate: float) -> Plan:
     """The plan with the least noise that stays within `epsilon`, to half a percent."""
+    check_settings(rounds, epsilon)
     plan = Plan(
         run=run,
         epsilon=epsilon,

@@ -26,6 +26,14 @@ class Spend(Record):
     delta: float = Field(ge=0)
 
 
+class Fusion(Record):
+    """How an adapted model joins its maps for one structure."""
+
+    prompt: str
+    branch: float = Field(ge=0, le=1)  # TVGTANet's share of the logits; the compact network has the rest
+    clip: float = Field(ge=0, le=1)  # CLIP's share of TVGTANet's map
+
+
 class Card(Stored):
     architecture: Literal["coda-few-compact"] = "coda-few-compact"
     kind: Literal["starting", "federated", "adapted"]
@@ -33,6 +41,7 @@ class Card(Stored):
     sites: tuple[Name, ...] = Field(min_length=1, max_length=1024)
     privacy: tuple[Spend, ...] = ()
     origin: tuple[str, ...]  # one sentence for each stage of training
+    fusion: tuple[Fusion, ...] = ()  # of an adapted model, one for each structure
     written_by: str = f"pleura {__version__}"
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
 
@@ -45,9 +54,13 @@ class Card(Stored):
         return totals
 
     def privacy_statement(self) -> list[str]:
-        lines = [f"{site}: ε = {epsilon:.3f}, δ = {delta:g} a patient" for site, (epsilon, delta) in self.totals().items()]
+        lines = [
+            f"{site}: ε = {epsilon:.3f}, δ = {delta:g} a patient" for site, (epsilon, delta) in self.totals().items()
+        ]
         if self.kind == "adapted":
-            lines.append("Adapted to local films: it holds patient-derived data outside any guarantee. Do not share it.")
+            lines.append(
+                "Adapted to local films: it holds patient-derived data outside any guarantee. Do not share it."
+            )
         return lines or ["Trained on phantoms alone: no patient data."]
 
     def in_words(self) -> list[str]:

@@ -13,7 +13,8 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.records import Name, Record
 
-PrivateKey, PublicKey = ec.EllipticCurvePrivateKey, ec.EllipticCurvePublicKey
+PrivateKey = ec.EllipticCurvePrivateKey
+PublicKey = ec.EllipticCurvePublicKey
 PEM = serialization.Encoding.PEM
 _TOKEN_PREFIX = "pleura1."
 _ECDSA = ec.ECDSA(hashes.SHA384())

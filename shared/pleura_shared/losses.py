@@ -35,5 +35,7 @@ def discriminator_loss(network: CoDAFew, real: Tensor, real_site: int, fake: Ten
 def look_loss(network: CoDAFew, site: int, style: Tensor, mean_feature: Tensor) -> Tensor:
     """Draws a site's style code and mean discriminator feature towards those of its films."""
     look = network.look(site)
-    distance = (look.style - style.detach()).square().sum(1) + (look.mean_feature - mean_feature.detach()).square().sum(1)
+    distance = (look.style - style.detach()).square().sum(1) + (look.mean_feature - mean_feature.detach()).square().sum(
+        1
+    )
     return distance.mean()

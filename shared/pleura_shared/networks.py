@@ -5,6 +5,7 @@ patient's gradient never depends on another's film.
 """
 
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,12 @@ def _block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Se
 def _pyramid(activation: nn.Module) -> nn.Sequential:
     """Features at a sixteenth of the side. There is no normalisation, because it would erase the style."""
     return nn.Sequential(
-        nn.Conv2d(1, 8, 4, 4), activation, nn.Conv2d(8, 16, 4, 2, 1), activation, nn.Conv2d(16, CRITIC, 4, 2, 1), activation
+        nn.Conv2d(1, 8, 4, 4),
+        activation,
+        nn.Conv2d(8, 16, 4, 2, 1),
+        activation,
+        nn.Conv2d(16, CRITIC, 4, 2, 1),
+        activation,
     )
 
 
@@ -143,7 +149,7 @@ class CoDAFew(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def look(self, site: int) -> SiteLook:
-        return self.looks[site]  # type: ignore[return-value]
+        return cast(SiteLook, self.looks[site])
 
     def logits(self, content: Tensor) -> Tensor:
         """(batch, structures, 64, 64). Enlarge them bilinearly to the grid that is wanted."""

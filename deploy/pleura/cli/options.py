@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
-Labelled = Annotated[Path, typer.Argument(metavar="LABELLED", help="A folder with images/ and a mask folder a structure.")]
+Labelled = Annotated[
+    Path, typer.Argument(metavar="LABELLED", help="A folder with images/ and a mask folder a structure.")
+]
 Films = Annotated[Path, typer.Argument(metavar="FOLDER", help="DICOM, PNG or JPEG files, at any depth.")]
 ModelIn = Annotated[Path | None, typer.Option("--model", metavar="FILE", help="Default: the bundled starting weights.")]
 ModelOut = Annotated[Path, typer.Option("--out", metavar="FILE", help="The model file to write.")]

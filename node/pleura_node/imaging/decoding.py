@@ -40,10 +40,7 @@ def stored_values(dataset: Dataset) -> NDArray[np.integer]:
     syntax = dataset.file_meta.TransferSyntaxUID
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         raise UnusableFile("a colour image, not a radiograph")
-    if syntax in _WITHOUT_PYDICOM_PLUGIN:
-        pixels = _decode_jpeg(dataset)
-    else:
-        pixels = pixel_array(dataset)
+    pixels = _decode_jpeg(dataset) if syntax in _WITHOUT_PYDICOM_PLUGIN else pixel_array(dataset)
     if pixels.ndim == 3:
         pixels = one_channel(pixels)
     check_size(*pixels.shape)

@@ -30,7 +30,9 @@ def check_frontal_chest(header: Dataset) -> None:
     sop_class, modality = uid.UID(text(header, "SOPClassUID")), text(header, "Modality").upper()
     if "PROCESSING" in text(header, "PresentationIntentType") or sop_class == uid.DigitalXRayImageStorageForProcessing:
         raise UnusableFile("detector data (FOR PROCESSING): export the image FOR PRESENTATION")
-    if sop_class not in _RADIOGRAPHS and not (sop_class == uid.SecondaryCaptureImageStorage and modality in ("CR", "DX")):
+    if sop_class not in _RADIOGRAPHS and not (
+        sop_class == uid.SecondaryCaptureImageStorage and modality in ("CR", "DX")
+    ):
         raise UnusableFile(f"not a radiograph: {sop_class.name}, modality {modality or 'not given'}")
     if (part := text(header, "BodyPartExamined").upper()) and not _CHEST.search(part):
         raise UnusableFile(f"not a chest: the body part is {part}")

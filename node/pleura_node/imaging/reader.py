@@ -14,7 +14,7 @@ from pleura_node.imaging.film import MOST_PIXELS, Film, Orientation, UnusableFil
 from pleura_node.imaging.greyscale import grey_levels
 from pleura_shared.errors import PleuraError
 
-IMAGE_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg")
+_IMAGE_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg")
 _PICTURE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _EXIF_ORIENTATION = 0x0112
 _EXIF_TURNS = {
@@ -49,6 +49,11 @@ def find_files(folder: Path, skip: Path | None = None) -> list[Path]:
                 yield from walk(child, above | {real})
 
     return list(walk(folder, frozenset([skip.resolve()] if skip else [])))
+
+
+def without_suffix(name: str) -> str:
+    """Only known suffixes go, for DICOM files are often named by a UID, full of dots."""
+    return name.rpartition(".")[0] if name.lower().endswith(_IMAGE_SUFFIXES) else name
 
 
 def read_film(path: Path) -> Film:

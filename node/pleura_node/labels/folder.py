@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pleura_node.imaging import header
 from pleura_node.imaging.film import Film, Grey
-from pleura_node.imaging.reader import IMAGE_SUFFIXES, find_files, read_film
+from pleura_node.imaging.reader import find_files, read_film, without_suffix
 from pleura_node.labels.masks import BadLabel, read_png_mask, read_seg, seg_index
 from pleura_node.labels.patients import fold, read_patients
 from pleura_node.training.example import Example
@@ -25,7 +25,6 @@ class LabelledFilm:
     id: str
     image: Grey
     masks: dict[str, NDArray[np.uint8]]  # from 0 to 255
-    aspect: float  # the full film's width over its height
     header_patient: str | None
 
     def example(self) -> Example:
@@ -52,7 +51,7 @@ class LabelledFolder:
         self._table = next((child for child in children if fold(child.name) == "patients.csv"), None)
         for path in find_files(images):
             if not _is_litter(path) and not self._add_seg(path):
-                self._add_image(_without_suffix(path.relative_to(images).as_posix()), path)
+                self._add_image(without_suffix(path.relative_to(images).as_posix()), path)
         for child in children:
             if child != images:
                 self._add_labels(child)
@@ -69,15 +68,14 @@ class LabelledFolder:
         masks = self._seg_masks(film)
         masks |= {name: read_png_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
         small = {structure: film.small_mask(mask) for structure, mask in masks.items()}
-        rows, columns = film.grey.shape
         patient = header.patient(film.header) if film.header else None
-        return LabelledFilm(image_id, film.small(), small, columns / rows, patient)
+        return LabelledFilm(image_id, film.small(), small, patient)
 
     def listed_patients(self) -> dict[str, str]:
         """Each film's patient according to `patients.csv`."""
         patients: dict[str, str] = {}
         for line, name, patient in read_patients(self._table) if self._table else ():
-            image_id = self._find(name) or self._find(_without_suffix(name.removeprefix("images/")))
+            image_id = self._find(name) or self._find(without_suffix(name.removeprefix("images/")))
             if image_id and fold(patients.setdefault(image_id, patient)) != fold(patient):
                 raise PleuraError(f"{self._table}, line {line}: {name} is listed twice, with different patients.")
         return patients
@@ -120,10 +118,6 @@ class LabelledFolder:
                 if (masks.setdefault(structure, mask) != mask).any():
                     raise BadLabel(f"two SEG files give it different {structure}; keep one")
         return masks
-
-
-def _without_suffix(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
 
 
 def _is_litter(path: Path) -> bool:

@@ -66,7 +66,10 @@ def read_seg(path: Path, image_uid: str, shape: tuple[int, ...]) -> dict[str, Ma
         masks: dict[str, Mask] = {}
         for number in seg.segment_numbers:
             plane = seg.get_pixels_by_source_instance(
-                [image_uid], segment_numbers=[number], ignore_spatial_locations=True, assert_missing_frames_are_empty=True
+                [image_uid],
+                segment_numbers=[number],
+                ignore_spatial_locations=True,
+                assert_missing_frames_are_empty=True,
             )[0, ..., 0]
             structure = _structure(seg.get_segment_description(number))
             masks[structure] = masks.get(structure, False) | (plane >= 0.5)

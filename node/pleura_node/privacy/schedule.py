@@ -41,7 +41,9 @@ class Schedule:
             yield
         finally:
             while time.monotonic() - start > seconds:
-                log.warning("A step overran its %.1f s slot, so it waits for a doubled one. Is the machine busy?", seconds)
+                log.warning(
+                    "A step overran its %.1f s slot, so it waits for a doubled one. Is the machine busy?", seconds
+                )
                 seconds *= 2
             time.sleep(max(0, start + seconds - time.monotonic()))
 

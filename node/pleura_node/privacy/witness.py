@@ -29,7 +29,9 @@ class Witness(Stored):
     @classmethod
     def of(cls, account: Account, hashes: list[str]) -> Self:
         charges = tuple(Charge(run=name, epsilon=run.epsilon) for name, run in account.runs.items())
-        return cls(entries=len(hashes), last_hash=hashes[-1], limits=account.limits, state=account.state, charges=charges)
+        return cls(
+            entries=len(hashes), last_hash=hashes[-1], limits=account.limits, state=account.state, charges=charges
+        )
 
     def repairs(self, account: Account, hashes: list[str]) -> list[Event]:
         """What to add to a log that no longer holds all that this witness saw."""

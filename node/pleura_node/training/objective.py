@@ -38,7 +38,7 @@ class Objective:
         self.others = [other for other in range(len(network.looks)) if other != site] or [site]
         look = network.look(site)
         segmentation = _parameters(network.content, network.segmenter, network.heads)
-        self._generating = [Group(segmentation, 0.7 if translating else 0.94, threshold=0.1, rate=0.08)]
+        self._generating = [Group(segmentation, 0.7 if translating else 0.94, threshold=0.1, rate=0.12)]
         self._judging = [Group([look.style], 0.06, threshold=0.6, rate=0.12)]
         if translating:
             judges = _parameters(network.discriminator, *(network.look(i).head for i in range(len(network.looks))))

@@ -5,13 +5,14 @@ and y from the lung apices towards the feet. The canvas is larger than a film, s
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from scipy.interpolate import CubicSpline
 
-Plane = NDArray[np.float32]
+Plane = NDArray[Any]  # float32, which the stubs of NumPy and OpenCV lose track of
 Points = Sequence[Sequence[float]] | NDArray[np.floating]
 
 SIDE = 336
@@ -82,7 +83,7 @@ def blur(plane: Plane, sigma: float) -> Plane:
     return np.asarray(cv2.resize(cv2.GaussianBlur(small, (0, 0), pixels / shrink), plane.shape[::-1]), np.float32)
 
 
-def clouds(rng: np.random.Generator, cells: int, side: int = SIDE) -> Plane:
+def clouds(rng: np.random.Generator, cells: int | np.integer, side: int = SIDE) -> Plane:
     """Smooth noise of about unit variance, with `cells` bumps across."""
     grid = rng.standard_normal((cells, cells), np.float32)
     return np.asarray(cv2.resize(grid, (side, side), interpolation=cv2.INTER_CUBIC), np.float32)

@@ -25,7 +25,7 @@ def pose(chest: Chest, rng: np.random.Generator, side: int = 256) -> Chest:
     coarse = ((np.dstack([x, y]) + ORIGIN) * PIXELS_PER_UNIT - 0.5).astype(np.float32)
     source = cv2.resize(coarse, (side, side))
     planes = [
-        cv2.remap(plane, source, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+        cv2.remap(plane, source, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         for plane in (chest.attenuation, *chest.masks)
     ]
     masks = np.stack(planes[1:])

@@ -115,7 +115,9 @@ def _overlying_tissue(rng: np.random.Generator, outlines: Outlines) -> Plane:
         y = lower + rng.normal(0, 0.012)
         mound = ellipse(side * outlines.half_width * uniform(0.68, 0.85), y - 0.2, uniform(0.16, 0.23), 0.2, edge)
         tissue += density * uniform(0.8, 1.2) * mound * ramp(Y, y - 0.38, y - 0.06)
-        hollow = ellipse(side * uniform(0.17, 0.36), uniform(-0.07, 0.02), uniform(0.07, 0.16), uniform(0.04, 0.08), 0.8)
+        hollow = ellipse(
+            side * uniform(0.17, 0.36), uniform(-0.07, 0.02), uniform(0.07, 0.16), uniform(0.04, 0.08), 0.8
+        )
         armpit = ellipse(side * (outlines.half_width + uniform(0.04, 0.1)), uniform(0.2, 0.5), 0.05, 0.2, 0.8)
         tissue -= (uniform(0, 0.2) * hollow + uniform(0, 0.15) * armpit) * (1 - blur(outlines.cage, 0.01))
     tissue += (1 - outlines.air) * (uniform(0, 0.016) * clouds(rng, 45) + uniform(0, 0.01) * clouds(rng, 110))

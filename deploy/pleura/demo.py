@@ -1,0 +1,55 @@
+"""`pleura demo`: the whole job, on phantoms."""
+
+import shutil
+from pathlib import Path
+
+from pleura.phantom_sites import PhantomSite
+from pleura.simulation import simulate
+from pleura_node.adaptation.adapt import adapt
+from pleura_node.evaluation import evaluate
+from pleura_node.outputs import claim_folder
+from pleura_node.results.segment import segment_folder
+from pleura_node.results.table import tally
+from pleura_shared.card import read_card
+from pleura_shared.phantom import Scanner
+from pleura_shared.progress import say, track
+
+PATIENTS, ROUNDS, LABELLED, UNSEEN = 80, 6, 3, 12
+SOURCES = {
+    "crisp": PhantomSite(Scanner(contrast=5.5, local_contrast=0.9, sharpness=0.6)),
+    "dim": PhantomSite(Scanner(contrast=2, equalisation=0.5, white=0.55), ("lungs",), bits=10, inverse=True),
+    "bright": PhantomSite(Scanner(midpoint=0.45, sharpness=-0.6, black=0.15), ("lungs",), bits=14),
+}
+RECIPIENT = PhantomSite(Scanner(midpoint=0.9, contrast=3, equalisation=0.6, noise=0.02), inverse=True, side=768)
+_CONTENTS = ["hospitals", "federated.safetensors", "adapted.safetensors", "results"]
+
+
+def demo(out: Path) -> list[str]:
+    """Returns a summary in words."""
+    claim_folder(out, ".pleura-demo", _CONTENTS)
+    hospitals, federated, adapted, results = (out / name for name in _CONTENTS)
+    if hospitals.exists():
+        shutil.rmtree(hospitals)
+
+    say("1. Drawing four phantom hospitals, each with its own look.")
+    sources = [
+        site.write(hospitals / name, range(1000 * number, 1000 * number + PATIENTS))
+        for number, (name, site) in track(enumerate(SOURCES.items(), 1), "Drawing", len(SOURCES))
+    ]
+    labelled = RECIPIENT.write(hospitals / "recipient-labelled", range(LABELLED))
+    unseen = RECIPIENT.write(hospitals / "recipient", range(LABELLED, LABELLED + UNSEEN))
+
+    say("2. Three of them train together through Flower, at ε = 1.")
+    simulate(sources, federated, epsilon=1.0, rounds=ROUNDS)
+
+    say(f"3. The fourth adapts their model with {LABELLED} labelled films.")
+    say("\n".join(adapt(labelled, adapted, federated)))
+
+    say(f"4. It segments {UNSEEN} other films.")
+    rows, scores = segment_folder(unseen / "images", results, adapted), evaluate(unseen, adapted)["structures"]
+    accuracy = ", ".join(f"{name} {score['jaccard']['mean']:.1f}" for name, score in scores.items())
+    return [
+        *read_card(federated).privacy_statement(),
+        f"{tally(rows)}. Jaccard against the phantoms' true masks: {accuracy}.",
+        f"The report is {(results / 'report.html').absolute()}",
+    ]

@@ -1,0 +1,57 @@
+"""Fine-tuning the compact network on a hospital's labelled films."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pleura_node.training.example import Example, augment
+from pleura_shared.losses import supervised_loss
+from pleura_shared.networks import SIDE, CoDAFew, resize
+from pleura_shared.progress import track
+
+STEPS, BATCH, LEARNING_RATE = 100, 4, 2e-3
+_NEW_HEAD_SPEED = 10
+
+
+def fine_tune(network: CoDAFew, examples: list[Example], structures: tuple[str, ...], known: int) -> CoDAFew:
+    """A tuned copy. The first `known` structures have trained heads; where one has no label, it keeps its answer."""
+    tuned, device = copy.deepcopy(network), network.look(0).style.device
+    trained = [weight for part in (tuned.content, tuned.segmenter, tuned.heads[:known]) for weight in part.parameters()]
+    new_heads: dict[str, Any] = {
+        "params": list(tuned.heads[known:].parameters()),
+        "lr": _NEW_HEAD_SPEED * LEARNING_RATE,
+    }
+    optimizer = torch.optim.Adam([{"params": trained}, new_heads], LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / STEPS))
+    for _ in track(range(STEPS), "Tuning the federated network", STEPS):
+        drawn = [examples[index] for index in torch.randint(len(examples), (BATCH,))]
+        planes = torch.stack([augment(one.planes(structures), int(torch.randint(2**31, ()))) for one in drawn]).to(
+            device
+        )
+        labelled = torch.stack([one.labelled(structures) for one in drawn]).to(device)
+        masks = _with_own_answers(network, planes, labelled)
+        labelled[:, :known] = 1
+        optimizer.zero_grad()
+        supervised_loss(tuned(planes[:, :1]), masks, labelled).backward()
+        torch.nn.utils.clip_grad_norm_(tuned.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+    return tuned
+
+
+def blend(original: CoDAFew, tuned: CoDAFew, share: float) -> CoDAFew:
+    """The network that lies `share` of the way from the original's weights to the tuned ones."""
+    blended = copy.deepcopy(original)
+    with torch.no_grad():
+        for weight, target in zip(blended.parameters(), tuned.parameters(), strict=True):
+            weight.lerp_(target, share)
+    return blended
+
+
+@torch.no_grad()
+def _with_own_answers(network: CoDAFew, planes: Tensor, labelled: Tensor) -> Tensor:
+    if labelled.all():
+        return planes[:, 1:]
+    return torch.where(labelled[..., None, None] > 0, planes[:, 1:], resize(network(planes[:, :1]), SIDE).sigmoid())

@@ -1,0 +1,35 @@
+"""Output folders, in which nothing is overwritten but our own earlier work."""
+
+import re
+from pathlib import Path
+
+import cv2
+from numpy.typing import NDArray
+
+from pleura_shared.errors import PleuraError
+from pleura_shared.identity import digest
+
+
+def claim_folder(out: Path, marker: str, names: list[str] | None = None, source: Path | None = None) -> None:
+    """Make `out`, and mark it as ours. `names` are what will be written in it; None means that any name may be."""
+    written = [out] if names is None else [out / name for name in names]
+    if source and (
+        out.resolve() == source.resolve() or any(source.resolve().is_relative_to(p.resolve()) for p in written)
+    ):
+        raise PleuraError(f"Writing to {out} would mix outputs with the films in {source}. Choose another --out.")
+    if out.is_dir() and not (out / marker).exists():
+        for path in out.iterdir():
+            if names is None or path.name in names:
+                raise PleuraError(f"{path} was not written by this command, and could be lost. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / marker).touch()
+
+
+def flat_name(file: str) -> str:
+    """A short, safe name for one input's outputs. It differs for equal names in different folders."""
+    readable = re.sub(r"[^\w-]+", "_", Path(file).stem)[-48:]
+    return f"{readable}-{digest(file.encode(errors='surrogateescape'))[:12]}"
+
+
+def to_png(pixels: NDArray) -> bytes:
+    return cv2.imencode(".png", pixels)[1].tobytes()

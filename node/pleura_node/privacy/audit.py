@@ -1,0 +1,94 @@
+"""`pleura audit`: an attack on the real training step, which bounds ε from below (Jagielski et al., NeurIPS 2020).
+
+The attacker knows all the other patients, and plants a canary whose gradient is huge and points in a known
+direction. Each trial runs `private_step` with or without it, and the attacker guesses which from the new weights.
+The step spends the whole ε at once, with every patient drawn, which is where an attack is strongest.
+"""
+
+import math
+
+import numpy as np
+import torch
+from scipy.stats import beta
+from torch import Tensor
+
+from pleura_node.privacy.mechanism import Patient, private_step
+from pleura_node.training.example import Example
+from pleura_node.training.objective import Objective
+from pleura_shared.accounting import calibrate, epsilon_of
+from pleura_shared.device import best_device
+from pleura_shared.model import Model
+from pleura_shared.progress import track
+from pleura_shared.records import Record
+from pleura_shared.weights import assign, flatten
+from pleura_shared.wire import DELTA
+
+_CANARY_SIZE = 1000.0  # times its real gradient: clipping must undo this
+
+
+class Finding(Record):
+    claimed_epsilon: float
+    lower_bound: float  # on ε, with 95% confidence
+    trials: int
+    detectable: float  # the bound that a perfect attack would show in so many trials
+
+    @property
+    def passed(self) -> bool:
+        return self.lower_bound <= self.claimed_epsilon
+
+    def in_words(self) -> list[str]:
+        return [
+            f"Claimed ε: {self.claimed_epsilon:.3f}, at δ = {DELTA:g}",
+            f"95% lower bound on ε from {self.trials} trials: {self.lower_bound:.3f}",
+            f"A step that hid nothing would show {self.detectable:.3f}.",
+            "An audit can expose a fault, but cannot prove the guarantee.",
+        ]
+
+
+class _WithCanary(Objective):
+    canary: Example
+
+    def gradient(self, example: Example, seed: int) -> list[Tensor]:
+        if example is self.canary:
+            return [_CANARY_SIZE * part for part in super().gradient(example, seed=0)]
+        return super().gradient(example, seed)
+
+
+def audit(epsilon: float = 1.0, trials: int = 200) -> Finding:
+    model, plan = Model.load(), calibrate("0" * 16, epsilon, rounds=1, sample_rate=1.0)
+    objective = _WithCanary(model.network.to(best_device()), model.card.structures, 0, translating=True)
+    other, mislabelled = Example.phantom(1), Example.phantom(2)
+    objective.canary = Example(mislabelled.image, {name: 1 - mask for name, mask in mislabelled.masks.items()})
+    parameters = [parameter for group in objective.groups for parameter in group.parameters]
+    start = flatten(parameters)
+    aims = zip(objective.gradient(objective.canary, 0), objective.groups, strict=True)
+    direction = torch.cat([-part / part.norm() * group.share / group.rate for part, group in aims])
+
+    def observe(with_canary: bool) -> float:
+        assign(parameters, start)
+        patients: list[Patient] = [[lambda: other], *[[lambda: objective.canary]] * with_canary]
+        private_step(objective, patients, plan, noised_patients=10)
+        return float((flatten(parameters) - start) @ direction)
+
+    pairs = trials // 2
+    absent, present = np.array([(observe(False), observe(True)) for _ in track(range(pairs), "Auditing", pairs)]).T
+    perfect = lower_bound(np.zeros(pairs), np.ones(pairs))
+    return Finding(
+        claimed_epsilon=epsilon_of(plan), lower_bound=lower_bound(absent, present), trials=2 * pairs, detectable=perfect
+    )
+
+
+def lower_bound(absent: np.ndarray, present: np.ndarray) -> float:
+    """(ε, δ)-DP forces TPR ≤ e^ε FPR + δ. A tenth of the trials set the threshold, and the rest test it."""
+    held = max(2, len(absent) // 10)
+    threshold = (absent[:held].mean() + present[:held].mean()) / 2
+    count = len(absent) - held
+    false_positives = _at_most(int((absent[held:] > threshold).sum()), count)
+    false_negatives = _at_most(int((present[held:] <= threshold).sum()), count)
+    ratios = (1 - DELTA - false_negatives) / false_positives, (1 - DELTA - false_positives) / false_negatives
+    return math.log(max(1, *ratios))
+
+
+def _at_most(errors: int, count: int) -> float:
+    """The Clopper-Pearson upper limit. Two of them at 97.5% hold together at 95%."""
+    return 1.0 if errors == count else float(beta.ppf(0.975, errors + 1, count - errors))

@@ -1,0 +1,22 @@
+"""`report.html`: one page that works offline, with the films to review first."""
+
+from collections import Counter
+
+from jinja2 import Environment, PackageLoader
+
+from pleura_node.results.table import Row
+from pleura_shared.card import DISCLAIMER, Card
+
+_ORDER = ("review", "ok", "skipped")
+
+
+def to_html(rows: list[Row], card: Card, model_name: str) -> bytes:
+    templates = Environment(loader=PackageLoader("pleura_node.results", "."), autoescape=True, trim_blocks=True)
+    page = templates.get_template("report.html").render(
+        rows=sorted(rows, key=lambda row: _ORDER.index(row.status)),
+        counts=Counter(row.status for row in rows),
+        card=card,
+        model_name=model_name,
+        disclaimer=DISCLAIMER,
+    )
+    return page.encode(errors="backslashreplace")

@@ -1,0 +1,57 @@
+"""`pleura translate`: films redrawn in the look of a site that trained the model."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pleura_node.imaging.film import Film, Grey, UnusableFile, resample
+from pleura_node.imaging.reader import find_files, read_film, without_suffix
+from pleura_node.outputs import claim_folder, flat_name, to_png
+from pleura_node.parallel import in_parallel
+from pleura_shared.device import best_device
+from pleura_shared.errors import PleuraError, listing
+from pleura_shared.files import write_atomically
+from pleura_shared.model import Model
+from pleura_shared.networks import CoDAFew
+from pleura_shared.progress import say, track
+
+_TONE_SIDE = 48  # the translator sets all that is coarser than this; finer detail is the film's own
+
+
+def translate_folder(folder: Path, out: Path, model_path: Path, site: str) -> int:
+    """Writes `<id>.png` for each film, on its own grid, so that its masks still fit. Returns how many."""
+    model = Model.load(model_path)
+    if site not in model.card.sites:
+        raise PleuraError(f"{model_path} knows no site {site!r}. Its sites are: {', '.join(model.card.sites)}.")
+    files, network = find_files(folder, skip=out), model.network.to(best_device())
+    claim_folder(out, ".pleura-translations", source=folder)
+    targets: dict[str, Path] = {}
+    for path in files:
+        file = path.relative_to(folder).as_posix()
+        targets[flat_name(file) if without_suffix(file) in targets else without_suffix(file)] = path
+
+    def translate_file(name: str) -> str | None:
+        try:
+            film = read_film(targets[name])
+        except UnusableFile as reason:
+            return f"{targets[name].relative_to(folder)}: {reason}"
+        grey = film.orientation.stored(translate(network, film, model.card.sites.index(site)))
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out / f"{name}.png", to_png(np.round(grey * 255).astype(np.uint8)), durable=False)
+        return None
+
+    skipped = list(filter(None, track(in_parallel(translate_file, targets), "Translating", len(targets))))
+    for paragraph in listing("Skipped", skipped):
+        say(paragraph)
+    return len(targets) - len(skipped)
+
+
+@torch.no_grad()
+def translate(network: CoDAFew, film: Film, site: int) -> Grey:
+    """The decoder draws at 256 px, so the film's own fine detail is put back, scaled to the new contrast."""
+    small = film.small()
+    drawn = network.translate(torch.from_numpy(small)[None, None].to(best_device()), site)[0, 0].cpu().numpy()
+    gain = drawn.std() / (small.std() + 1e-6)
+    tone = resample(resample(drawn - gain * small, _TONE_SIDE, _TONE_SIDE), *film.grey.shape)
+    return np.clip(gain * film.grey + tone, 0, 1)

@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from pleura.phantom_sites import PhantomSite
+from pleura_node.privacy.witness import FOLDER_VARIABLE
+from pleura_shared.phantom import Scanner
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_witnesses(tmp_path_factory):
+    os.environ[FOLDER_VARIABLE] = str(tmp_path_factory.mktemp("witness"))
+    os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """A folder with cxr/, dicom/ and tools/as_dicom.py. Its terms keep it out of the repository."""
+    if not (folder := os.environ.get("PLEURA_TEST_DATA")):
+        pytest.skip("PLEURA_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def phantom_site(tmp_path_factory):
+    """Six labelled patients. Copy it before changing it."""
+    return PhantomSite(Scanner()).write(tmp_path_factory.mktemp("sites") / "north", range(6))

@@ -1,0 +1,197 @@
+"""A real node process, against a mock coordinator on loopback that records all that it is sent."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pydicom
+import pytest
+from flwr.app import ConfigRecord
+from flwr.proto.message_pb2 import PushObjectRequest
+from flwr.supercore.inflatable.inflatable_object import get_object_head_values_from_object_content
+from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
+
+from pleura_coordinator import admin
+from pleura_coordinator.exchange import Exchange
+from pleura_coordinator.gateway import Gateway
+from pleura_coordinator.home import CoordinatorHome
+from pleura_coordinator.launch import launch
+from pleura_coordinator.runs import latest_run
+from pleura_coordinator.server import conduct_next_run, listening
+from pleura_node import officer
+from pleura_shared.identity import digest
+from pleura_shared.wire import Code, Offer, Refusal
+from support import plan_of, round_of, save, wait_for
+
+MARKER = "Zq7PLANTED"
+# The node's own code, but every other film raises, and so does the first step as a whole.
+FAULTY_NODE = f"""
+import itertools
+from pleura.cli import main
+from pleura_node import boundary
+from pleura_node.training.cache import CachedFilm
+
+def failing(function, fails):
+    calls = itertools.count()
+    def wrapper(*arguments):
+        if fails(next(calls)):
+            raise RuntimeError("{MARKER} in an exception")
+        return function(*arguments)
+    return wrapper
+
+CachedFilm.load = failing(CachedFilm.load, lambda call: call > 5 and call % 2)
+boundary.private_step = failing(boundary.private_step, lambda call: call == 0)
+main()
+"""
+ALLOWED_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-agent", "content-type", "content-length"}
+ALLOWED_ROUTES = {"activate-node", "send-node-heartbeat", "pull-messages", "pull-object", "confirm-message-received"}
+ALLOWED_ROUTES |= {"push-messages", "push-object"}
+ALLOWED_FIELDS = {
+    "acceptance": {"kind", "run", "structures"},
+    "refusal": {"kind", "code"},
+    "update": {"kind", "run", "number", "noised_patients", "weights"},
+}
+
+
+def planted_site(source, folder):
+    shutil.copytree(source, folder)
+    for path in list(folder.glob("*/*")):
+        path = path.rename(path.with_name(MARKER + path.name))
+        if path.suffix == ".dcm":
+            dataset = pydicom.dcmread(path)
+            dataset.PatientName, dataset.PatientID, dataset.InstitutionName = MARKER, path.stem, MARKER
+            save(dataset, path)
+    (folder / "images" / f"{MARKER}-unreadable.dcm").write_text(MARKER)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mock(tmp_path_factory, phantom_site):
+    """It has conducted one honest run, before any test asks for more."""
+    scratch, traffic, gateway = tmp_path_factory.mktemp("mock"), [], Gateway.__call__
+    home, node_home = CoordinatorHome(scratch / "coordinator"), scratch / "node"
+
+    async def recording(self, scope, receive, send):
+        request = SimpleNamespace(path=scope["path"], headers=dict(scope["headers"]), body=b"")
+        traffic.append(request)
+
+        async def listen():
+            message = await receive()
+            request.body += message.get("body", b"")
+            return message
+
+        await gateway(self, scope, listen, send)
+
+    with pytest.MonkeyPatch.context() as patch, (scratch / "log").open("w") as log:
+        patch.setattr(Gateway, "__call__", recording)
+        with listening(home, "127.0.0.1", 0) as sites:
+            options = ["--site=north", f"--data={planted_site(phantom_site, scratch / MARKER)}", f"--home={node_home}"]
+            options += [f"--invite={admin.invite(home.root, 'north')}", "--budget=4.5"]
+            node = subprocess.Popen([sys.executable, "-c", FAULTY_NODE, "node", "join", *options], stderr=log)
+            try:
+                wait_for(sites.online)
+                run = threading.Thread(
+                    target=launch, args=(home.root, scratch / "out"), kwargs={"rounds": 3, "min_sites": 1}
+                )
+                run.start()
+                wait_for(lambda: latest_run(home.root))
+                conduct_next_run(home.root, sites)
+                run.join()
+                yield SimpleNamespace(sites=sites, home=node_home, traffic=traffic, scratch=scratch)
+            finally:
+                node.kill()
+                node.wait()
+
+
+def ask(mock, instruction):
+    with closing(Exchange(mock.sites, lambda _: instruction)) as exchange:
+        wait_for(lambda: exchange.advance(["north"]) is None or exchange.replies)
+        return exchange.replies["north"]
+
+
+def spent(mock):
+    return officer.status(mock.home)["epsilon_spent"]
+
+
+def test_a_whole_runs_traffic_holds_only_the_allowed_fields(mock):
+    assert (mock.scratch / "out").exists()
+    assert f"{MARKER} in an exception" in (mock.scratch / "log").read_text()
+    enrolment, *requests = list(mock.traffic)
+    assert set(json.loads(enrolment.body)) == {"secret", "signing_request"}
+
+    replies = []
+    for request in requests:
+        assert MARKER.encode() not in request.body + b"".join(request.headers.values())
+        assert request.path.removeprefix("/v1/fleet/") in ALLOWED_ROUTES
+        names = {name.decode() for name in request.headers} - ALLOWED_HEADERS
+        assert all(re.fullmatch("flwr-(public-key|timestamp|signature).*", name) for name in names), names
+        message = PROTOBUF_REQUEST_TYPES["POST", request.path].FromString(request.body)
+        if request.path.endswith("push-messages"):
+            assert not any(reply.HasField("error") or reply.content.items for reply in message.messages_list)
+        if isinstance(message, PushObjectRequest):
+            kind = get_object_head_values_from_object_content(message.object_content)[0]
+            assert kind in ("Message", "RecordDict", "ConfigRecord")
+            if kind == "ConfigRecord":
+                record = ConfigRecord.inflate(message.object_content)
+                assert set(record) == {"body", "signature"}
+                replies.append(record["body"])
+
+    parsed = [json.loads(reply) for reply in replies]
+    assert [reply["kind"] for reply in parsed[:5]] == ["acceptance", "refusal", "update", "update", "update"]
+    assert all(set(reply) == ALLOWED_FIELDS[reply["kind"]] for reply in parsed)
+    logged = [entry.what.sha256 for entry in officer.verified_log(mock.home).entries if entry.what.event == "sent"]
+    assert logged == [digest(reply) for reply in replies]
+
+
+def changed(plan, **fields):
+    return plan.model_copy(update=fields)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "code"),
+    [
+        (lambda: Offer(plan=plan_of(1, epsilon=2.2)), Code.OVER_CAP),
+        (lambda: round_of(plan_of(1, epsilon=2.2)), Code.OVER_CAP),
+        (lambda: Offer(plan=plan_of(1, epsilon=5.0)), Code.OVER_BUDGET),
+        (lambda: round_of(changed(plan_of(), noise_multiplier=0)), Code.TOO_LITTLE_NOISE),
+        (
+            lambda: round_of(changed(plan_of(), noise_multiplier=0.95 * plan_of().noise_multiplier)),
+            Code.TOO_LITTLE_NOISE,
+        ),
+        (lambda: round_of(changed(plan_of(), count_noise=1)), Code.TOO_LITTLE_NOISE),
+        (lambda: round_of(changed(plan_of(), rounds=30)), Code.TOO_LITTLE_NOISE),
+        (lambda: round_of(changed(plan_of(), sample_rate=1)), Code.TOO_LITTLE_NOISE),
+        (lambda: round_of(changed(plan_of(), noise_multiplier=-5)), Code.MALFORMED),
+        (lambda: round_of(plan_of(), number=4), Code.OUTSIDE_PLAN),
+        (lambda: round_of(plan_of(), number=0), Code.OUTSIDE_PLAN),
+        (lambda: round_of(plan_of(), sites=("east", "south")), Code.MALFORMED),
+        (lambda: round_of(plan_of(), weights=b"\0" * 8), Code.MALFORMED),
+        (lambda: round_of(plan_of(), weights=b"\xff" * len(round_of(plan_of()).weights)), Code.MALFORMED),
+        (lambda: SimpleNamespace(model_dump_json=lambda: '{"kind": "code", "run": "print(1)"}'), Code.MALFORMED),
+    ],
+)
+def test_a_bad_instruction_gains_and_costs_nothing(mock, instruction, code):
+    before = spent(mock)
+    assert ask(mock, instruction()) == Refusal(code=code)
+    assert spent(mock) == before
+
+
+def test_a_repeated_round_gets_the_same_answer_and_the_plan_cannot_change(mock):
+    plan = plan_of(2)
+    first, before = ask(mock, round_of(plan)), spent(mock)
+    assert ask(mock, round_of(plan)) == first
+    assert ask(mock, round_of(plan, weights=first.weights)) == first
+    assert ask(mock, round_of(plan_of(2, rounds=6), number=5)) == Refusal(code=Code.OUTSIDE_PLAN)
+    assert spent(mock) == before
+
+
+def test_weights_that_overflow_on_every_film_still_get_an_ordinary_update(mock):
+    length = len(round_of(plan_of()).weights) // 4
+    update = ask(mock, round_of(plan_of(3), number=1, weights=np.full(length, 1e4, "<f4").tobytes()))
+    assert np.isfinite(np.frombuffer(update.weights, "<f4")).sum() == length

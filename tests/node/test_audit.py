@@ -1,0 +1,33 @@
+import numpy as np
+import torch
+
+from pleura_node.privacy import mechanism, randomness
+from pleura_node.privacy.audit import audit, lower_bound
+
+
+def test_the_real_step_stays_under_its_claim():
+    finding = audit(1.0, trials=60)
+    assert finding.lower_bound <= finding.claimed_epsilon < finding.detectable
+
+
+def test_the_audit_catches_missing_noise(monkeypatch):
+    monkeypatch.setattr(randomness, "normal", torch.zeros)
+    assert not audit(1.0, trials=60).passed
+
+
+def test_the_audit_catches_missing_clipping(monkeypatch):
+    """There are two clips to break: ours by group, and Opacus's of the whole."""
+
+    def unclipped_sum(optimizer):
+        for vector in optimizer.params:
+            vector.summed_grad = vector.grad_sample.sum(0) + (0 if vector.summed_grad is None else vector.summed_grad)
+
+    monkeypatch.setattr(mechanism, "patient_gradient", lambda objective, patient: objective.gradient(patient[0](), 0))
+    monkeypatch.setattr(mechanism.PatientOptimizer, "clip_and_accumulate", unclipped_sum)
+    assert not audit(1.0, trials=60).passed
+
+
+def test_the_bound_holds_for_a_mechanism_of_known_epsilon():
+    rng = np.random.default_rng(0)  # Laplace noise of scale 1 on a shift of 1 is exactly ε = 1
+    bounds = [lower_bound(rng.laplace(0, 1, 5000), rng.laplace(1, 1, 5000)) for _ in range(50)]
+    assert 0.6 < min(bounds) <= max(bounds) <= 1

@@ -1,0 +1,136 @@
+"""The sensitivity bound, on the real joint loss."""
+
+import secrets
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from pleura.phantom_sites import PhantomSite
+from pleura_node.labels.folder import LabelledFolder
+from pleura_node.privacy import mechanism, randomness
+from pleura_node.privacy.mechanism import CLIPPING_BOUND, noised_count, private_step
+from pleura_node.training.cohort import load_cohort
+from pleura_node.training.example import Example
+from pleura_node.training.objective import Objective
+from pleura_shared.model import Model
+from pleura_shared.phantom import STRUCTURES, Scanner
+from pleura_shared.weights import flatten
+from support import plan_of, radiograph, save
+
+EVERYONE = plan_of().model_copy(update={"sample_rate": 1.0, "noise_multiplier": 0.0})
+
+
+def objective_of(translating=True, scale=1.0):
+    network = Model.load().grown(STRUCTURES, ("north", "south"))
+    for weight in network.parameters():
+        weight.data *= scale
+    return Objective(network, STRUCTURES, 0, translating=translating)
+
+
+def released_sum(objective, patients, plan=EVERYONE):
+    """The sum of clipped gradients and noise, worked back from how the weights moved, as an observer could."""
+    before = [flatten(group.parameters).double() for group in objective.groups]
+    private_step(objective, patients, plan, noised_patients=1)
+    steps = [old - flatten(group.parameters) for old, group in zip(before, objective.groups, strict=True)]
+    scales = [plan.sample_rate * group.share**0.5 / group.rate for group in objective.groups]
+    return torch.cat([step * scale for step, scale in zip(steps, scales, strict=True)])
+
+
+def fix_the_dice(patch, seed):
+    """The same film and view for each patient in both worlds: the coupling that the proof uses."""
+    patch.setattr(secrets, "randbits", lambda _: seed)
+    patch.setattr(secrets, "choice", lambda films: films[seed % len(films)])
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 5), st.booleans(), st.sampled_from([1.0, 4.0]), st.integers(0, 2**31), st.booleans())
+def test_one_patient_moves_the_sum_by_at_most_the_bound(tmp_path_factory, films, translating, scale, seed, is_noise):
+    scratch = tmp_path_factory.mktemp("neighbours")
+    without = PhantomSite(Scanner()).write(scratch / "without", range(2))
+    within = PhantomSite(Scanner(contrast=9)).write(shutil.copytree(without, scratch / "with"), range(50, 50 + films))
+    names = [f"phantom-{number:04}" for number in range(50, 50 + films)]
+    (within / "patients.csv").write_text("id,patient\n" + "".join(f"{name},the extra one\n" for name in names))
+    for name in names if is_noise else ():
+        save(radiograph(np.random.default_rng(seed).random((384, 384))), within / "images" / f"{name}.dcm")
+
+    with pytest.MonkeyPatch.context() as patch:
+        fix_the_dice(patch, seed)
+        cohorts = [
+            load_cohort(LabelledFolder(folder), scratch / f"{folder.name}.cache") for folder in (without, within)
+        ]
+        sums = [released_sum(objective_of(translating, scale), cohort.patients()) for cohort in cohorts]
+    assert [len(cohort.films) for cohort in cohorts] == [2, 3]
+    assert 0.1 < (sums[1] - sums[0]).norm() <= CLIPPING_BOUND * 1.001
+
+
+@pytest.mark.parametrize("translating", [False, True])
+def test_the_step_equals_a_plain_loop_over_patients(monkeypatch, translating):
+    fix_the_dice(monkeypatch, 7)
+    examples, plain = [Example.phantom(seed) for seed in range(4)], objective_of(translating)
+    generating = {id(weight) for weight in plain.network.parameters()} - {
+        id(weight) for part in (plain.network.discriminator, plain.network.looks) for weight in part.parameters()
+    }
+    expected = 0
+    for example in examples:
+        generator_loss, judge_loss = plain.losses(example, 7)
+        clipped = []
+        for group in plain.groups:
+            plain.network.zero_grad()
+            (generator_loss if id(group.parameters[0]) in generating else judge_loss).backward(retain_graph=True)
+            gradient = flatten(torch.zeros_like(p) if p.grad is None else p.grad for p in group.parameters)
+            assert gradient.any()
+            clipped.append(gradient / max(gradient.norm(), group.threshold) * group.share**0.5)
+        expected += torch.cat(clipped)
+    found = released_sum(objective_of(translating), [[lambda one=one: one] for one in examples])
+    assert (found - expected).norm() < 0.002 * expected.norm()
+    assert sum(group.share for group in plain.groups) == pytest.approx(1)
+
+
+def test_weights_outside_the_groups_do_not_move():
+    objective = objective_of(translating=False)
+    resting = [*objective.network.decoder.parameters(), *objective.network.look(1).parameters()]
+    before = flatten(resting)
+    private_step(objective, [[lambda: Example.phantom(0)]], EVERYONE, 1)
+    assert torch.equal(flatten(resting), before)
+
+
+def test_an_empty_batch_gets_the_plans_noise_afresh_whatever_the_seed():
+    plan, draws = plan_of(), []
+    for _ in range(2):
+        objective = objective_of()
+        torch.manual_seed(0)
+        np.random.seed(0)
+        draws.append(released_sum(objective, [], plan) / plan.noise_multiplier)
+    assert stats.kstest(draws[0], "norm").statistic < 0.006
+    assert abs(np.corrcoef(*draws)[0, 1]) < 0.015
+
+
+def test_a_faulty_film_adds_nothing():
+    def unreadable():
+        raise OSError
+
+    good = Example.phantom(0)
+    patients = [[unreadable], [lambda: Example(good.image * torch.nan, good.masks)]]
+    assert not released_sum(objective_of(), patients).any()
+
+
+def test_patients_are_drawn_independently_at_the_plans_rate(monkeypatch):
+    sizes = [len(randomness.poisson_sample(200, 0.25)) for _ in range(4000)]
+    assert np.mean(sizes) == pytest.approx(50, abs=0.6)
+    assert np.var(sizes) == pytest.approx(200 * 0.25 * 0.75, rel=0.15)
+
+    seen = []
+    monkeypatch.setattr(mechanism, "clipped_gradients", lambda _, patients: seen.extend(patients) or [])
+    private_step(objective_of(), range(4000), plan_of(), 4000)
+    assert 840 < len(set(seen)) == len(seen) < 1160
+
+
+def test_the_count_is_noised():
+    counts = [noised_count(500, plan_of()) for _ in range(4000)]
+    assert np.mean(counts) == pytest.approx(500, abs=2)
+    assert np.std(counts) == pytest.approx(plan_of().count_noise, rel=0.08)

@@ -1,0 +1,165 @@
+import hashlib
+import shutil
+import subprocess
+
+import highdicom
+import numpy as np
+import pydicom
+import pytest
+from PIL import Image
+
+from pleura_node.evaluation import evaluate
+from pleura_node.labels.folder import LabelledFolder
+from pleura_node.results.segment import segment_folder
+from pleura_node.translation import translate_folder
+from pleura_shared.card import STARTING_WEIGHTS
+from pleura_shared.errors import PleuraError
+from support import overlap, phantom, radiograph, read_mask, read_results, save
+
+GREY, TRUTH = phantom()
+ODD_NAME = "=<img src=x onerror=alert(1)> 胸部.dcm"
+
+
+def contents(folder):
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    plain = radiograph(patient="MARKER-ID")
+    plain.SpecificCharacterSet, plain.PatientName = "ISO_IR 192", "MARKER^山田"
+    for name in ("a/film", "b/film", ODD_NAME):
+        save(plain, folder / name)
+    turned = radiograph(np.rot90(GREY).copy(), inverse=True)
+    turned.PatientOrientation = ["F", "R"]
+    del turned.PatientID, turned.PatientName, turned.StudyInstanceUID, turned.ImagerPixelSpacing
+    save(turned, folder / "turned.dcm")
+    save(radiograph(1 - GREY), folder / "negative.dcm")
+    save(radiograph(np.fliplr(GREY).copy()), folder / "mirrored.dcm")
+    save(radiograph(np.random.default_rng(0).random((300, 300))), folder / "noise.dcm")
+    Image.fromarray((GREY * 255).astype(np.uint8)).save(folder / "picture.png")
+    (folder / "cut.dcm").write_bytes((folder / "a/film").read_bytes()[:5000])
+    (folder / "empty").touch()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(export, tmp_path_factory):
+    out, before = tmp_path_factory.mktemp("results"), contents(export)
+    segment_folder(export, out)
+    assert contents(export) == before
+    return out
+
+
+def test_every_file_gets_a_row_and_a_reason(results):
+    rows = read_results(results)
+    assert {file: row["status"] for file, row in rows.items()} == {
+        **dict.fromkeys(["a/film", "b/film", f"./{ODD_NAME}", "turned.dcm", "picture.png"], "ok"),
+        **dict.fromkeys(["negative.dcm", "mirrored.dcm"], "review"),
+        **dict.fromkeys(["noise.dcm", "cut.dcm", "empty"], "skipped"),
+    }
+    assert all(bool(row["reason"]) == (row["status"] != "ok") for row in rows.values())
+    assert "same SOPInstanceUID" in rows["a/film"]["notes"]
+    assert rows["a/film"]["seg"] != rows["b/film"]["seg"]
+
+
+@pytest.mark.parametrize(("file", "turns"), [("a/film", 0), ("picture.png", 0), ("negative.dcm", 0), ("turned.dcm", 1)])
+def test_masks_and_ratio_match_the_phantom_on_the_stored_grid(results, file, turns):
+    row = read_results(results)[file]
+    assert overlap(read_mask(results / row["lungs_mask"]), np.rot90(TRUTH["lungs"], turns)) > 0.93
+    assert overlap(read_mask(results / row["heart_mask"]), np.rot90(TRUTH["heart"], turns)) > 0.85
+    heart, chest = (np.ptp(np.flatnonzero(TRUTH[name].any(0))) for name in ("heart", "lungs"))
+    assert float(row["ctr"]) == pytest.approx(heart / chest, abs=0.03)
+
+
+@pytest.mark.parametrize(("file", "turns"), [("a/film", 0), ("turned.dcm", 1)])
+def test_seg_and_sr_read_back(results, export, file, turns):
+    row, source = read_results(results)[file], pydicom.dcmread(export / file)
+    seg = highdicom.seg.segread(results / row["seg"])
+    assert [segment.SegmentLabel for segment in seg.SegmentSequence] == ["Right lung", "Left lung", "Heart"]
+    right, left, heart = np.moveaxis(seg.get_pixels_by_source_instance([source.SOPInstanceUID])[0] > 0, -1, 0)
+    assert np.array_equal(right | left, read_mask(results / row["lungs_mask"]))
+    assert np.array_equal(heart, read_mask(results / row["heart_mask"]))
+    assert np.nonzero(np.rot90(right, -turns))[1].max() < np.nonzero(np.rot90(left, -turns))[1].mean()
+    assert seg.PatientName == source.get("PatientName", "")
+
+    (group,) = highdicom.sr.srread(results / row["sr"]).content.get_image_measurement_groups()
+    ratio, heart_width, _ = group.get_measurements()
+    assert ratio.value == float(row["ctr"])
+    assert heart_width.unit.value == ("mm" if "ImagerPixelSpacing" in source else "{pixels}")
+    along = heart_width.referenced_coordinates[0].value[:, turns]
+    edges = np.flatnonzero(heart.any(turns))
+    assert sorted(along) == [edges[0], edges[-1] + 1]
+
+
+def assert_conformant(results):
+    if not shutil.which("dciodvfy"):
+        pytest.skip("dciodvfy, from dicom3tools, is not installed")
+    written = [*results.glob("seg/*"), *results.glob("sr/*")]
+    assert written
+    for path in written:
+        verdict = subprocess.run(["dciodvfy", path], capture_output=True, errors="replace").stderr
+        assert not [line for line in verdict.splitlines() if line.startswith("Error")], path
+
+
+def test_seg_and_sr_conform(results):
+    assert_conformant(results)
+
+
+def test_the_table_and_report_hold_no_patient_detail_and_no_markup_of_the_users(results):
+    table, page = ((results / name).read_text() for name in ("results.csv", "report.html"))
+    assert "MARKER" not in table + page
+    assert "<img src=x" not in page
+    assert page.index("negative.dcm</h2>") < page.index("a/film</h2>") < page.index("empty</h2>")
+
+
+def test_our_own_seg_serves_as_a_label(results, export, tmp_path):
+    (tmp_path / "images").mkdir()
+    shutil.copy(export / "turned.dcm", tmp_path / "images")
+    shutil.copy(results / read_results(results)["turned.dcm"]["seg"], tmp_path / "images")
+    assert list(LabelledFolder(tmp_path).images) == ["turned"]
+    assert [score["jaccard"]["mean"] > 98.5 for score in evaluate(tmp_path)["structures"].values()] == [True, True]
+
+
+def test_only_our_own_output_is_overwritten(export, tmp_path):
+    (tmp_path / "results.csv").write_text("a year of work")
+    for out in (tmp_path, export / "a"):
+        with pytest.raises(PleuraError, match="another --out"):
+            segment_folder(export / "a", out)
+    assert (tmp_path / "results.csv").read_text() == "a year of work"
+
+    films = shutil.copytree(export / "a", tmp_path / "films")
+    assert [len(segment_folder(films, films / "results")) for _ in range(2)] == [1, 1]
+
+
+def test_evaluate_agrees_with_plain_arithmetic_and_counts_misses(phantom_site, tmp_path):
+    site = shutil.copytree(phantom_site, tmp_path / "site")
+    (site / "images" / "phantom-0002.dcm").write_bytes(b"spoilt")
+    expected = [
+        overlap(
+            read_mask(tmp_path / "out" / row.outputs["lungs_mask"]), read_mask(site / "lungs" / f"{row.file[:-4]}.png")
+        )
+        if row.outputs
+        else 0
+        for row in segment_folder(site / "images", tmp_path / "out")
+    ]
+    lungs = evaluate(site)["structures"]["lungs"]
+    assert (lungs["films"], lungs["misses"], lungs["worst"][0]["id"]) == (6, 1, "phantom-0002")
+    assert lungs["jaccard"]["mean"] == pytest.approx(100 * np.mean(expected), abs=0.5)
+    assert lungs["jaccard"]["interval"][0] < lungs["jaccard"]["mean"] < lungs["jaccard"]["interval"][1]
+
+
+def test_translate_keeps_each_films_grid_and_names_the_known_sites(export, tmp_path):
+    with pytest.raises(PleuraError, match="sites are: phantoms"):
+        translate_folder(export, tmp_path, STARTING_WEIGHTS, "nowhere")
+    assert translate_folder(export, tmp_path, STARTING_WEIGHTS, "phantoms") == 8
+    assert np.corrcoef(np.asarray(Image.open(tmp_path / "turned.png")).ravel(), np.rot90(GREY).ravel())[0, 1] > 0.9
+
+
+def test_vendor_files(public_data, tmp_path):
+    rows = segment_folder(public_data / "dicom", tmp_path)
+    for row in rows:
+        assert (row.status == "skipped") == (not row.file.startswith(("chest/", "transcoded/"))), row
+    assert [row.status for row in rows if "opaque_left_lung" in row.file] == ["review"]
+    assert_conformant(tmp_path)

@@ -1,0 +1,78 @@
+"""Helpers that several test modules use."""
+
+import csv
+import subprocess
+import sys
+import time
+from functools import cache
+
+import numpy as np
+from PIL import Image
+
+from pleura.phantom_sites import PhantomSite
+from pleura_shared import weights
+from pleura_shared.accounting import calibrate
+from pleura_shared.model import Model
+from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
+from pleura_shared.wire import Round
+
+COMMAND = [sys.executable, "-m", "pleura"]
+
+
+def pleura(*arguments, status=0, timeout=900):
+    """Runs the command, and returns all that it printed."""
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout if status == 0 else done.stderr
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+@cache
+def phantom(seed=3):
+    """A film that is not square, and its true masks."""
+    rng = np.random.default_rng(seed)
+    chest = pose(draw_chest(rng), rng, 400)
+    grey = Scanner().expose(chest.attenuation, rng)
+    return grey[:, 10:390], dict(zip(STRUCTURES, chest.masks[:, :, 10:390] > 0.5, strict=True))
+
+
+def radiograph(grey=None, patient="someone", **site):
+    return PhantomSite(Scanner(), **site).radiograph(phantom()[0] if grey is None else grey, patient)
+
+
+def save(dataset, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def read_mask(path):
+    return np.asarray(Image.open(path)) > 127
+
+
+def overlap(a, b):
+    return (a & b).sum() / (a | b).sum()
+
+
+def read_results(folder):
+    with (folder / "results.csv").open(newline="", encoding="utf-8") as file:
+        return {row["file"]: row for row in csv.DictReader(file)}
+
+
+@cache
+def plan_of(number=1, epsilon=1.0, rounds=3):
+    return calibrate(f"{number:016x}", epsilon, rounds, sample_rate=0.25)
+
+
+def round_of(plan, number=2, **changes):
+    sites = ("north", "south")
+    start = weights.encode(weights.flatten(Model.load().grown(STRUCTURES, sites).parameters()))
+    return Round(plan=plan, number=number, sites=sites, structures=STRUCTURES, weights=start).model_copy(update=changes)
