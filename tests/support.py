@@ -75,4 +75,6 @@ def plan_of(number=1, epsilon=1.0, rounds=3):
 def round_of(plan, number=2, **changes):
     sites = ("north", "south")
     start = weights.encode(weights.flatten(Model.load().grown(STRUCTURES, sites).parameters()))
-    return Round(plan=plan, number=number, sites=sites, structures=STRUCTURES, weights=start).model_copy(update=changes)
+    return Round(
+        plan=plan, number=number, sites=sites, structures=STRUCTURES, translating=number == 1, weights=start
+    ).model_copy(update=changes)

@@ -16,8 +16,8 @@ from pleura_shared.weights import assign, flatten
 from pleura_shared.wire import DELTA
 
 MOMENTUM = 0.5
-AVERAGING = 0.8  # the paper's 0.999 would leave a run of 30 rounds at its starting weights
-_TUNED_SIGNAL = 150.0  # the `_signal` at which the sites' step sizes are right as they are
+AVERAGING = 0.8  # the paper's 0.999 would leave a run of 24 rounds at its starting weights
+_TUNED_SIGNAL = 110.0  # the `_signal` at which the sites' step sizes are right as they are
 
 
 class Aggregator:

@@ -44,6 +44,8 @@ class Gateway:
             return PlainTextResponse(f"A body must state its length, of at most {limit} bytes.", 413)
         if enrolling:
             return await self._enrol(request)
+        if not request.url.path.startswith("/v1/fleet/"):
+            return PlainTextResponse("Not found.", 404)
         for member in self._roster.read().members.values():
             if member.certificate == request.state.certificate and request.headers.get(KEY_HEADER) == key_header(
                 member.key

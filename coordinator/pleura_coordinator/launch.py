@@ -16,7 +16,7 @@ from pleura_shared.model import Model
 from pleura_shared.progress import say, track
 from pleura_shared.wire import ROUNDS
 
-SAMPLE_RATE = 0.25
+SAMPLE_RATE = 0.2
 _BUSY = "Another `coordinator run` is in progress. Wait for it, or use `pleura coordinator cancel`."
 
 
@@ -35,6 +35,7 @@ def launch(
     epsilon: float = 1.0,
     min_sites: int = 2,
     start: Path | None = None,
+    translator: bool = True,
     check: Callable[[], None] = lambda: None,
 ) -> None:
     """Start a run, or go back to the same one if it is still training. `check` is called while waiting."""
@@ -56,8 +57,8 @@ def launch(
             folder = RunFolder(private_folder(home / "runs" / f"{len(all_runs(home)) + 1:06}"))
             held.enter_context(exclusively(folder.launcher_lock, _BUSY))
             plan = calibrate(secrets.token_hex(8), epsilon, rounds, SAMPLE_RATE)
-            model.save(folder.start_model)
-            folder.write(RunState(plan=plan, epsilon=epsilon_of(plan), min_sites=min_sites))
+            model.save(folder.start_model, private=True)
+            folder.write(RunState(plan=plan, epsilon=epsilon_of(plan), min_sites=min_sites, translator=translator))
         for _ in track(_rounds(coordinator, folder, check), "Rounds", rounds):
             pass
     state = folder.read()

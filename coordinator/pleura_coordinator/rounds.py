@@ -3,7 +3,6 @@
 import logging
 import time
 from contextlib import closing
-from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from pleura_shared.wire import REASONS, Acceptance, Charge, Code, Offer, Refusal
 
 GRACE_SECONDS = 20  # for sites beyond the quorum to come online, at the start or after a restart
 DEADLINE_SECONDS = 3600  # for a site beyond the quorum that is online but silent
+TRANSLATING_EVERY = 3  # the translator triples a round's cost, and needs fewer steps than the segmenter
 _TICK = 0.05
 _PASSING = (Code.PAUSED, Code.FAILED)
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Conductor:
         except _Ended as end:
             ending = end.args
         if aggregator and self._state.rounds_done:  # the budget is spent, so even a cut-short run keeps its model
-            aggregator.model(self._state).save(self._folder.result)
+            aggregator.model(self._state).save(self._folder.result, private=True)
         self._change(phase=ending[0], note=ending[1])
 
     def _recruit(self) -> None:
@@ -89,10 +89,17 @@ class Conductor:
     def _round(self, aggregator: Aggregator, number: int) -> dict[str, Tensor]:
         """Ends when a quorum has answered, and nobody who is online is still at work."""
         plan, needed, sent = self._state.plan, self._state.min_sites, weights.encode(aggregator.weights)
-        shape: dict[str, Any] = {"sites": aggregator.sites, "structures": aggregator.structures}
 
         def instruction(site: str) -> Round:
-            return Round(plan=plan, history=self._history(site), number=number, weights=sent, **shape)
+            return Round(
+                plan=plan,
+                history=self._history(site),
+                number=number,
+                sites=aggregator.sites,
+                structures=aggregator.structures,
+                translating=self._state.translator and number % TRANSLATING_EVERY == 1,
+                weights=sent,
+            )
 
         updates: dict[str, Tensor] = {}
         excused: dict[str, str] = {}

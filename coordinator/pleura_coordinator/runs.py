@@ -15,6 +15,7 @@ class RunState(Stored):
     plan: Plan
     epsilon: float  # by the accountant: a little under the plan's
     min_sites: int
+    translator: bool = True
     phase: Phase = "waiting"
     note: str = ""  # what it is waiting for, or why it ended
     cohort: dict[Name, Structures] = {}  # noqa: RUF012 (pydantic copies defaults)

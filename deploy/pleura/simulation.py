@@ -26,12 +26,12 @@ from pleura_shared.wire import ROUNDS
 class _Process:
     """A pleura command that ends when this process does, however that happens."""
 
-    def __init__(self, name: str, arguments: list[str], scratch: Path) -> None:
+    def __init__(self, name: str, arguments: list[str], scratch: Path, token: str) -> None:
         self.name = name
         environment = {FOLDER_VARIABLE: str(scratch / "witness"), LIFELINE_VARIABLE: "1", "no_proxy": "127.0.0.1"}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "pleura", *arguments],
-            env=os.environ | environment,
+            env=os.environ | environment | {"PLEURA_INVITE": token},  # other users can read a command line
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -63,6 +63,7 @@ def simulate(
     epsilon: float = 1.0,
     rounds: int = ROUNDS,
     start: Path | None = None,
+    translator: bool = True,
     one_film_per_patient: bool = False,
 ) -> None:
     """Each labelled folder is a site, named after the folder."""
@@ -75,8 +76,8 @@ def simulate(
         scratch, processes = Path(temporary), []
         home = scratch / "coordinator"
 
-        def begin(name: str, *arguments: str) -> None:
-            processes.append(_Process(name, list(arguments), scratch))
+        def begin(name: str, *arguments: str, token: str = "") -> None:
+            processes.append(_Process(name, list(arguments), scratch, token))
             running.callback(processes[-1].stop)
 
         def check() -> None:
@@ -89,9 +90,18 @@ def simulate(
             time.sleep(0.1)
         for number, (site, folder) in enumerate(zip(sites, folders, strict=True)):
             options = [f"--site={site}", f"--data={folder}", f"--home={scratch / str(number)}"]
-            options += [f"--invite={invite(home, site)}", f"--budget={epsilon}", f"--cap={epsilon}"]
-            begin(site, "node", "join", *options, *["--one-film-per-patient"] * one_film_per_patient)
-        launch(home, out, rounds=rounds, epsilon=epsilon, min_sites=len(sites), start=start, check=check)
+            options += [f"--budget={epsilon}", f"--cap={epsilon}", *["--one-film-per-patient"] * one_film_per_patient]
+            begin(site, "node", "join", *options, token=invite(home, site))
+        launch(
+            home,
+            out,
+            rounds=rounds,
+            epsilon=epsilon,
+            min_sites=len(sites),
+            start=start,
+            translator=translator,
+            check=check,
+        )
 
 
 def _site_names(folders: Sequence[Path]) -> list[str]:

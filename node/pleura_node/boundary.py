@@ -64,20 +64,21 @@ class Boundary:
                 return _record(book, Acceptance(run=plan.run, structures=account.opened.structures))
             if not 1 <= instruction.number <= plan.rounds:
                 raise _Refuse(Code.OUTSIDE_PLAN)
-            run = account.runs.get(plan.run)
-            if run and instruction.number in run.updates:
-                return _record(book, Update.model_validate_json(book.kept_update(run.updates[instruction.number])))
+            objective = _objective(instruction, account)
+            if plan.run not in account.runs:  # before the step, for even a refusal's timing would show the count
+                book.add(Charged(plan=plan, epsilon=epsilon, noised_patients=noised_count(len(self._patients), plan)))
+            run = account.runs[plan.run]
+            if earlier := run.updates.get(instruction.number):
+                return _record(book, Update.model_validate_json(book.kept_update(earlier)))
 
-        count = run.charge.noised_patients if run and run.charge else noised_count(len(self._patients), plan)
-        objective = _objective(instruction, account)
+        assert run.charge
+        count = run.charge.noised_patients
         with self._schedule.slot(objective, plan, count):
             private_step(objective, self._patients, plan, count)
         trained = weights.encode(weights.flatten(objective.network.parameters()))
 
         with self._ledger.transaction() as book:
             _check(book.account, plan, epsilon)  # the operator may have paused meanwhile
-            if plan.run not in book.account.runs:
-                book.add(Charged(plan=plan, epsilon=epsilon, noised_patients=count))
             log.info("Sending round %d of %d, in a run of ε = %.3f.", instruction.number, plan.rounds, epsilon)
             return _record(
                 book, Update(run=plan.run, number=instruction.number, noised_patients=count, weights=trained)

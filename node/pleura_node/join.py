@@ -19,6 +19,7 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.files import private_folder, write_atomically
 from pleura_shared.identity import Invite, digest
 from pleura_shared.locks import exclusively
+from pleura_shared.phantom import STRUCTURES
 from pleura_shared.progress import say
 from pleura_shared.records import check_name
 
@@ -43,8 +44,10 @@ def join(
     with exclusively(private_folder(home) / "node.lock", f"Another node is already running from {home}."):
         if node.has_joined:
             keep_policy(node.ledger(), site, declared, budget, cap)
-        elif missing := set(declared) - set(folder.structures):
+        elif missing := set(declared) - {*folder.structures, *STRUCTURES}:
             raise PleuraError(f"{data} has no masks for {', '.join(sorted(missing))}. Check --structures.")
+        else:
+            say(f"This site will tell the coordinator that it labels: {', '.join(declared) or 'nothing'}.")
 
         # Before the first contact, so that the coordinator cannot time how long the films take to read.
         cohort = load_cohort(folder, home / "cache", one_film_per_patient=one_film_per_patient)

@@ -52,5 +52,5 @@ class Model:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         return safetensors.torch.save(tensors, {METADATA_KEY: self.card.model_dump_json()})
 
-    def save(self, path: Path) -> None:
-        write_atomically(path, self.to_bytes(), private=self.card.kind == "adapted")
+    def save(self, path: Path, *, private: bool = False) -> None:
+        write_atomically(path, self.to_bytes(), private=private or self.card.kind == "adapted")

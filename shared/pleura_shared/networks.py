@@ -146,7 +146,7 @@ class CoDAFew(nn.Module):
         self.discriminator, self.segmenter = Discriminator(), Segmenter()
         self.heads = nn.ModuleList(StructureHead() for _ in range(structures))
         self.looks = nn.ModuleList(SiteLook() for _ in range(sites))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def look(self, site: int) -> SiteLook:
         return cast(SiteLook, self.looks[site])

@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 from pleura_shared.records import Name, Record, RunId
 
 DELTA = 1e-5  # of one run, at every site
-ROUNDS = 30  # unless the coordinator asks for another number
+ROUNDS = 24  # unless the coordinator asks for another number
 MAX_BODY_BYTES = 16 * 2**20
 Structures = Annotated[tuple[Name, ...], Field(max_length=64)]
 
@@ -46,12 +46,8 @@ class Round(_Instruction):
     number: int
     sites: tuple[Name, ...] = Field(min_length=1, max_length=1024)
     structures: Structures = Field(min_length=1)
+    translating: bool  # whether the translator learns too; the privacy cost is the same
     weights: bytes  # little-endian float32
-
-    @property
-    def translating(self) -> bool:
-        """The translator learns in one round of three: it triples a round's cost, and needs fewer steps."""
-        return self.number % 3 == 1
 
 
 class Code(StrEnum):

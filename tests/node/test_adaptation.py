@@ -11,18 +11,17 @@ from torch.nn import functional
 
 from pleura.phantom_sites import PhantomSite
 from pleura_coordinator.launch import load_start
-from pleura_node.adaptation import frozen
+from pleura_node.adaptation import frozen, pseudo_labels
 from pleura_node.adaptation.adapt import adapt
 from pleura_node.adaptation.adapter import Adapter
 from pleura_node.adaptation.alignment import dense_loss, prototype_loss, statistics_loss
-from pleura_node.adaptation.branch import Branch
-from pleura_node.adaptation.decisions import decide, tuning_share
+from pleura_node.adaptation.decisions import Decision, tuning_share
 from pleura_node.adaptation.pseudo_labels import PseudoLabeller
 from pleura_node.evaluation import evaluate, jaccard
 from pleura_node.labels.folder import LabelledFolder
 from pleura_node.training.example import Example
+from pleura_shared.card import read_card
 from pleura_shared.errors import PleuraError
-from pleura_shared.model import Model
 from pleura_shared.phantom import Scanner
 from support import read_mask
 
@@ -37,12 +36,26 @@ def test_the_backbones_levels_are_timms_before_the_relu():
         torch.testing.assert_close(level.relu(), stage, atol=1e-3, rtol=1e-3)
 
 
-def test_clip_has_quick_gelu_and_its_masks_follow_the_words():
-    assert type(frozen.clip().visual.transformer.resblocks[0].mlp.gelu).__name__ == "QuickGELU"
-    example = Example.phantom(3)
-    lungs, shoulder = PseudoLabeller(["lungs", "shoulder"])(example.image[None].to(frozen.best_device())).cpu() > 0
-    truth = example.masks["lungs"].numpy() > 0.5
-    assert jaccard(lungs.numpy(), truth) > max(0.2, jaccard(shoulder.numpy(), truth))
+def test_clip_has_quick_gelu_and_is_fed_as_open_clip_feeds_it(monkeypatch):
+    monkeypatch.setattr(pseudo_labels, "CLIP_SIDE", 224)
+    visual, film = frozen.clip().visual, torch.rand(1, 1, 224, 224, device=frozen.best_device())
+    assert type(visual.transformer.resblocks[0].mlp.gelu).__name__ == "QuickGELU"
+    ours = visual.ln_post(visual.transformer(PseudoLabeller(["lungs"])._embed(film)))[:, 0] @ visual.proj
+    mean, deviation = (film.new_tensor(visual.preprocess_cfg[name])[:, None, None] for name in ("mean", "std"))
+    torch.testing.assert_close(ours, frozen.clip().encode_image((film - mean) / deviation), atol=1e-3, rtol=1e-3)
+
+
+def test_clips_masks_of_real_films_follow_the_words(public_data):
+    folder, labeller = LabelledFolder(public_data / "cxr" / "montgomery"), PseudoLabeller(["left lung", "shoulder"])
+    scores = [
+        [
+            jaccard(mask.cpu().numpy() > 0, film.masks["lungs"] > 127)
+            for mask in labeller(film.example().image[None].to(frozen.best_device()))
+        ]
+        for film in map(folder.read, list(folder.images)[:4])
+    ]
+    lung, shoulder = np.mean(scores, 0)
+    assert lung > max(0.35, shoulder)
 
 
 def test_the_adapter_equals_the_papers_layers_in_their_plain_order():
@@ -71,7 +84,7 @@ def test_the_losses_equal_their_formulas():
 
 
 def test_the_model_moves_little_where_it_fits_and_fully_where_it_does_not():
-    shares = [tuning_share([decide("lungs", fit, {"lungs": 0.4})]) for fit in ([0.94], [0.94] * 5, [0.75])]
+    shares = [tuning_share([Decision("lungs", fit, "lungs", 0.4)]) for fit in ([0.94], [0.94] * 5, [0.75])]
     assert shares[0] < shares[1] < shares[2] == 1
 
 
@@ -104,10 +117,9 @@ def test_adapting_learns_a_convention_and_a_structure_and_keeps_the_rest(tmp_pat
     assert after["heart"] > before["heart"] - 6
     assert after["left base"] > 50
 
-    film = LabelledFolder(unseen).read("phantom-0003")
-    with torch.no_grad():
-        alone = Branch.restore(Model.load(out))(film.example().image[None].to(frozen.best_device()))
-    assert jaccard(alone[0].cpu().numpy() > 0, film.masks["lungs"] > 127) > 0.6  # TVGTANet without the federated model
+    lungs, heart, _ = read_card(out).fusion
+    assert lungs.branch > 0.05  # which it earns by fitting the labelled films alone
+    assert heart.branch == 0
 
     assert out.stat().st_mode & 0o077 == 0
     with pytest.raises(PleuraError, match="never sent"):

@@ -71,7 +71,7 @@ def test_only_the_operators_logged_act_raises_the_budget(home):
 def test_a_pause_stops_even_the_round_in_progress(home, monkeypatch):
     monkeypatch.setattr(boundary, "private_step", lambda *_: officer.switch(home, "paused"))
     assert ask(home, round_of(plan_of())) == Refusal(code=Code.PAUSED)
-    assert spent(home) == 0
+    assert officer.status(home)["runs"][0]["rounds_sent"] == 0
 
 
 def test_an_undeclared_structures_masks_are_not_used(home, monkeypatch):
@@ -81,14 +81,18 @@ def test_an_undeclared_structures_masks_are_not_used(home, monkeypatch):
     assert Example.phantom(0).labelled(used[0]).tolist() == [1, 0]
 
 
-def test_the_charge_and_the_reply_are_stored_together_or_not_at_all(home, monkeypatch):
-    def full_disk(*_):
-        raise sqlite3.OperationalError("database or disk is full")
+def test_an_update_and_its_entry_are_stored_together_or_not_at_all(home, monkeypatch):
+    def full_disk(book, event, add=Book.add):
+        if event.event == "sent":
+            raise sqlite3.OperationalError("database or disk is full")
+        add(book, event)
 
-    monkeypatch.setattr(Book, "keep_update", full_disk)
+    monkeypatch.setattr(Book, "add", full_disk)
     with pytest.raises(LedgerError):
         ask(home, round_of(plan_of()))
-    assert spent(home) == 0
+    with closing(sqlite3.connect(home / "ledger.sqlite")) as database:
+        assert database.execute("SELECT count(*) FROM updates").fetchone() == (0,)
+    assert officer.status(home)["runs"][0]["rounds_sent"] == 0
 
 
 def test_a_restored_home_regains_nothing(home, tmp_path):

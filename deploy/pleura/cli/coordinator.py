@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from pleura.cli.options import Epsilon, Home, Json, ModelIn, ModelOut, Rounds, group, show, show_json
+from pleura.cli.options import Epsilon, Home, Json, ModelIn, ModelOut, Rounds, Translator, group, show, show_json
 from pleura_shared.wire import ROUNDS
 
 app = group("Run a federation. The coordinator never sees a film.")
@@ -41,13 +41,14 @@ def run(
     epsilon: Epsilon = 1.0,
     min_sites: Annotated[int, typer.Option(min=1, help="How many sites each round needs.")] = 2,
     model: ModelIn = None,
+    translator: Translator = True,
     home: Home = HOME,
 ) -> None:
     """Train a model with the sites that accept the plan."""
     from pleura_coordinator.launch import launch
     from pleura_shared.card import read_card
 
-    launch(home, out, rounds=rounds, epsilon=epsilon, min_sites=min_sites, start=model)
+    launch(home, out, rounds=rounds, epsilon=epsilon, min_sites=min_sites, start=model, translator=translator)
     show([f"Wrote {out}.", *read_card(out).privacy_statement()])
 
 
@@ -62,7 +63,7 @@ def status(as_json: Json = False, home: Home = HOME) -> None:
 
 @app.command()
 def cancel(home: Home = HOME) -> None:
-    """End the run in progress. Sites that have sent an update get no budget back."""
+    """End the run in progress. Sites that have begun to train get no budget back."""
     from pleura_coordinator.admin import cancel
 
     cancel(home)

@@ -15,6 +15,7 @@ from pleura.cli.options import (
     ModelOut,
     OneFilm,
     Rounds,
+    Translator,
     group,
     show,
     show_json,
@@ -106,13 +107,22 @@ def simulate(
     epsilon: Epsilon = 1.0,
     rounds: Rounds = ROUNDS,
     model: ModelIn = None,
+    translator: Translator = True,
     one_film_per_patient: OneFilm = False,
 ) -> None:
     """Run a real federation on this machine, with temporary ledgers."""
     from pleura.simulation import simulate
     from pleura_shared.card import read_card
 
-    simulate(folders, out, epsilon=epsilon, rounds=rounds, start=model, one_film_per_patient=one_film_per_patient)
+    simulate(
+        folders,
+        out,
+        epsilon=epsilon,
+        rounds=rounds,
+        start=model,
+        translator=translator,
+        one_film_per_patient=one_film_per_patient,
+    )
     show([f"Wrote {out}.", *read_card(out).privacy_statement()])
 
 

@@ -18,6 +18,7 @@ Home = Annotated[Path, typer.Option("--home", metavar="DIR", help="The folder th
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Epsilon = Annotated[float, typer.Option(help="The run's privacy cost to each patient, at δ = 1e-5.")]
 Rounds = Annotated[int, typer.Option(help="Each is one step of DP-SGD at every site.")]
+Translator = Annotated[bool, typer.Option(help="Train the translator too. Without it a run is quicker.")]
 OneFilm = Annotated[
     bool, typer.Option("--one-film-per-patient", help="Declare that each film of an unknown patient is their only one.")
 ]

@@ -1,5 +1,6 @@
 """`pleura adapt`: a federated model and a few labelled films, to a model for this hospital."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pleura_node.adaptation.branch import Branch
-from pleura_node.adaptation.decisions import Decision, decide, tuning_share
+from pleura_node.adaptation.decisions import Decision, tuning_share
 from pleura_node.adaptation.fitting import Films, fit_adapters
 from pleura_node.adaptation.inputs import QUERIES, read_labelled, read_unlabelled
 from pleura_node.adaptation.pseudo_labels import PseudoLabeller
@@ -51,40 +52,50 @@ def adapt(
 
     torch.manual_seed(0)
     examples = [film.example() for film in films]
-    supports, queries = _choose_supports(examples, structures), queries[:QUERIES]
-    pseudo_labels = _pseudo_label(supports + queries, candidates)
-    before = _fit_of(Predictor(start), films)
-    decisions = [
-        decide(name, before.get(name, []), _clip_scores(name, supports, candidates[name], pseudo_labels))
-        for name in structures
-    ]
+    fits = _fit_of(Predictor(start), films)
+    branch, decisions = _fit_tvgtanet(_choose_supports(examples, structures), queries[:QUERIES], candidates, fits)
 
-    def as_films(group: list[Example], first: int) -> Films:
-        planes = torch.stack([example.planes(structures) for example in group])
-        words = torch.stack([pseudo_labels[one.fusion.prompt][first : first + len(group)] for one in decisions], 1)
-        parts = planes[:, :1], planes[:, 1:], torch.stack([example.labelled(structures) for example in group]), words
-        return Films(*(part.to(best_device()) for part in parts))
-
-    support_films, fusion = as_films(supports, 0), tuple(decision.fusion for decision in decisions)
-    query_films = [as_films([query], len(supports) + i) for i, query in enumerate(queries)]
-    trust = torch.tensor([decision.clip_trust for decision in decisions], device=best_device())
-    branch = Branch.from_supports(fit_adapters(support_films, query_films, trust), support_films, fusion)
-
-    network = start.grown(structures, start.card.sites).to(best_device())
-    share = tuning_share(decisions)
+    network, share = start.grown(structures, start.card.sites).to(best_device()), tuning_share(decisions)
     network = blend(network, fine_tune(network, examples, structures, len(start.card.structures)), share)
 
-    origin = (*start.card.origin, f"Adapted to {len(films)} labelled films by TVGTANet and fine-tuning.")
     card = Card(
         kind="adapted",
         structures=structures,
         sites=start.card.sites,
         privacy=start.card.privacy,
-        origin=origin,
-        fusion=fusion,
+        origin=(*start.card.origin, f"Adapted to {len(films)} labelled films by TVGTANet and fine-tuning."),
+        fusion=tuple(decision.fusion for decision in decisions),
     )
     Model(card, network, branch.state_dict()).save(out)
     return [*map(Decision.in_words, decisions), f"The network moved {share:.0%} of the way to its fine-tuned weights."]
+
+
+def _fit_tvgtanet(
+    supports: list[Example], queries: list[Example], candidates: dict[str, list[str]], fits: dict[str, list[float]]
+) -> tuple[Branch, list[Decision]]:
+    structures, device = tuple(candidates), best_device()
+    pseudo_labels = _pseudo_label(supports + queries, candidates)
+    decisions = []
+    for name, prompts in candidates.items():
+        clip_fit, prompt = max((_agreement(name, supports, pseudo_labels[prompt]), prompt) for prompt in prompts)
+        decisions.append(Decision(name, fits.get(name, []), prompt, clip_fit))
+
+    planes = torch.stack([example.planes(structures) for example in supports + queries])
+    labelled = torch.stack([example.labelled(structures) for example in supports + queries])
+    words = torch.stack([pseudo_labels[decision.prompt] for decision in decisions], 1)
+    sizes = [len(supports), *[1] * len(queries)]
+    parts = (part.to(device).split(sizes) for part in (planes[:, :1], planes[:, 1:], labelled, words))
+    support_films, *query_films = map(Films, *parts)
+
+    trust = torch.tensor([decision.clip_trust for decision in decisions], device=device)
+    adapters = fit_adapters(support_films, query_films, trust)
+    branch = Branch.from_supports(adapters, support_films, tuple(decision.fusion for decision in decisions))
+    with torch.no_grad():
+        alone = torch.stack([branch(image) for image in support_films.images.split(1)], 1).cpu()
+    return branch, [
+        replace(decision, branch_fit=_agreement(decision.structure, supports, logits))
+        for decision, logits in zip(decisions, alone, strict=True)
+    ]
 
 
 def _candidate_prompts(structures: tuple[str, ...], given: dict[str, str]) -> dict[str, list[str]]:
@@ -115,16 +126,14 @@ def _pseudo_label(examples: list[Example], candidates: dict[str, list[str]]) -> 
     return dict(zip(prompts, torch.stack(masks, 1), strict=True))
 
 
-def _clip_scores(
-    name: str, supports: list[Example], prompts: list[str], pseudo_labels: dict[str, Tensor]
-) -> dict[str, float]:
-    truths = {index: one.masks[name].numpy() > 0.5 for index, one in enumerate(supports) if name in one.masks}
-    return {
-        prompt: float(
-            np.mean([jaccard(pseudo_labels[prompt][i].numpy() > 0, truth) for i, truth in truths.items()] or [0])
-        )
-        for prompt in prompts
-    }
+def _agreement(structure: str, supports: list[Example], maps: Tensor) -> float:
+    """The mean Jaccard index of where each film's map is positive, over the supports that have this label."""
+    pairs = [
+        (found > 0, one.masks[structure] > 0.5)
+        for one, found in zip(supports, maps, strict=False)
+        if structure in one.masks
+    ]
+    return float(np.mean([jaccard(found.numpy(), truth.numpy()) for found, truth in pairs] or [0]))
 
 
 def _fit_of(predictor: Predictor, films: list[LabelledFilm]) -> dict[str, list[float]]:

@@ -15,6 +15,7 @@ from pleura_node.labels.masks import BadLabel, read_png_mask, read_seg, seg_inde
 from pleura_node.labels.patients import fold, read_patients
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
+from pleura_shared.phantom import STRUCTURES
 from pleura_shared.records import check_name
 
 
@@ -65,7 +66,7 @@ class LabelledFolder:
     def read(self, image_id: str) -> LabelledFilm:
         """Raises `UnusableFile` if the film or one of its labels is bad."""
         film = read_film(self.images[image_id])
-        masks = self._seg_masks(film)
+        masks = {name: mask for name, mask in self._seg_masks(film).items() if name in self._structures}
         masks |= {name: read_png_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
         small = {structure: film.small_mask(mask) for structure, mask in masks.items()}
         patient = header.patient(film.header) if film.header else None
@@ -90,7 +91,7 @@ class LabelledFolder:
             return False
         for image_uid in index[0]:
             self.segs[image_uid].append(path)
-        self._structures |= index[1]
+        self._structures |= index[1] & set(STRUCTURES)  # other labels are free text, and could name a patient
         return True
 
     def _add_labels(self, child: Path) -> None:

@@ -40,7 +40,7 @@ class Switched(Record):
 
 
 class Charged(Record):
-    """A run's whole ε, taken when its first update leaves."""
+    """A run's whole ε, taken before its first step."""
 
     event: Literal["charged"] = "charged"
     plan: Plan
