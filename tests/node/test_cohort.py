@@ -61,6 +61,11 @@ def test_an_ambiguous_table_names_the_cause(site, table, cause):
         cohort_of(site)
 
 
+def test_a_mistyped_row_cannot_split_a_patient_silently(site):
+    (site / "patients.csv").write_text(f"id,patient\n{FIRST},p1\nphantom-1,p1\n")
+    assert "line 3: phantom-1" in cohort_of(site).errors[0]
+
+
 def test_a_patient_is_not_split_between_the_table_and_the_tags(site):
     retag(site, SECOND, SECOND, PatientID=FIRST, IssuerOfPatientID="elsewhere")
     (site / "patients.csv").write_text(f"id,patient\n{FIRST},p1\n")

@@ -1,5 +1,6 @@
 """The `pleura` command. Each subcommand imports its work when it is called, so that --help is quick."""
 
+import io
 import logging
 import signal
 import sys
@@ -17,6 +18,8 @@ app.add_typer(node.app, name="node")
 
 def main() -> None:
     hold_lifeline()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has an ε
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped service tidies up
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))

@@ -72,14 +72,17 @@ class LabelledFolder:
         patient = header.patient(film.header) if film.header else None
         return LabelledFilm(image_id, film.small(), small, patient)
 
-    def listed_patients(self) -> dict[str, str]:
-        """Each film's patient according to `patients.csv`."""
+    def listed_patients(self) -> tuple[dict[str, str], list[str]]:
+        """Each film's patient according to `patients.csv`, and the rows that name no film."""
         patients: dict[str, str] = {}
+        strays = []
         for line, name, patient in read_patients(self._table) if self._table else ():
             image_id = self._find(name) or self._find(without_suffix(name.removeprefix("images/")))
-            if image_id and fold(patients.setdefault(image_id, patient)) != fold(patient):
+            if image_id is None:
+                strays.append(f"line {line}: {name}")
+            elif fold(patients.setdefault(image_id, patient)) != fold(patient):
                 raise PleuraError(f"{self._table}, line {line}: {name} is listed twice, with different patients.")
-        return patients
+        return patients, strays
 
     def _add_image(self, image_id: str, path: Path) -> None:
         if (other := self.images.setdefault(image_id, path)) != path:

@@ -14,8 +14,9 @@ _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "none", "unknown", "-", "?"
 
 
 def fold(text: str) -> str:
-    """One spelling for names that differ only in letter case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    """One spelling for names that differ only in letter case, spacing, invisible characters or Unicode form."""
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return "".join(filter(str.isprintable, " ".join(words))).strip()
 
 
 def read_patients(path: Path) -> Iterator[tuple[int, str, str]]:

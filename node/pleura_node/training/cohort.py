@@ -35,7 +35,7 @@ class Cohort:
 
 
 def load_cohort(folder: LabelledFolder, cache_path: Path, *, one_film_per_patient: bool = False) -> Cohort:
-    listed, cache = folder.listed_patients(), FilmCache(cache_path, folder)
+    (listed, strays), cache = folder.listed_patients(), FilmCache(cache_path, folder)
 
     def read(image_id: str) -> CachedFilm | str:
         try:
@@ -62,6 +62,10 @@ def load_cohort(folder: LabelledFolder, cache_path: Path, *, one_film_per_patien
         [f"{a} and {b}" for a, b, exact in copies if not exact],
     )
     errors = [] if films else [f"{folder.root} has no usable film."]
+    # While films are unlisted, a stray row may be a mistyped one, which would split its patient in two.
+    (warnings if all(film.id in listed for film in films) else errors).extend(
+        listing("These rows of patients.csv name no film; mend or delete them", strays)
+    )
     errors += listing(
         "These films have no known patient. List them in patients.csv (id,patient) or, if nobody has two films, "
         "pass --one-film-per-patient",
