@@ -55,7 +55,7 @@ def save(dataset, path):
 
 
 def read_mask(path):
-    return np.asarray(Image.open(path)) > 127
+    return np.asarray(Image.open(path).convert("L")) > 127
 
 
 def overlap(a, b):

@@ -1,5 +1,6 @@
 """The operator's quick commands. They work through the home folder, and load no networks."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,15 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.identity import Invite
 from pleura_shared.records import check_name
 
+_SET_UP_SECONDS = 5  # a script may have started `serve` just now
+
 
 def invite(home: Path, site: str) -> str:
     """A token that enrols this site once, within seven days."""
-    address = CoordinatorHome(home).address()
+    coordinator, deadline = CoordinatorHome(home), time.monotonic() + _SET_UP_SECONDS
+    while not coordinator.is_set_up and time.monotonic() < deadline:
+        time.sleep(0.1)
+    address = coordinator.address()
     return Invite(site=site, secret=Roster(home).invite(check_name(site, "site")), coordinator=address).token()
 
 

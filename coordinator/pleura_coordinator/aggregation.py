@@ -13,7 +13,7 @@ from pleura_shared.card import Card, Spend
 from pleura_shared.files import write_atomically
 from pleura_shared.model import Model
 from pleura_shared.weights import assign, flatten
-from pleura_shared.wire import DELTA
+from pleura_shared.wire import DELTA, ROUNDS
 
 MOMENTUM = 0.5
 AVERAGING = 0.8  # the paper's 0.999 would leave a run of 24 rounds at its starting weights
@@ -40,6 +40,7 @@ class Aggregator:
             total += vote * (weights - self.weights)
             votes += vote
         pace = min(2, (self._signal([noised_patients[site] for site in updates]) / _TUNED_SIGNAL) ** 0.75)
+        pace *= min(1, ROUNDS / self._plan.rounds)  # more rounds cover the same distance in shorter steps
         step = total / votes.clamp(min=1e-9)
         self._velocity.lerp_(step, 1 - MOMENTUM)
         self.weights = self.weights + torch.where(self._is_look, step, pace * self._velocity)

@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import closing
 
+import torch
 from torch import Tensor
 
 from pleura_coordinator.aggregation import Aggregator
@@ -33,6 +34,7 @@ class Conductor:
         self._started = time.monotonic()
 
     def conduct(self) -> None:
+        torch.set_num_threads(1)  # averaging is light, and nodes may share this machine
         aggregator = None
         ending: tuple[Phase, str] = ("finished", "")
         try:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 import uvicorn
 
 from pleura_coordinator.authority import Authority
@@ -19,7 +18,6 @@ from pleura_coordinator.exchange import Sites
 from pleura_coordinator.flower import FleetGrid
 from pleura_coordinator.gateway import CertificateProtocol, Gateway
 from pleura_coordinator.home import DEFAULT_PORT, CoordinatorHome
-from pleura_coordinator.rounds import Conductor
 from pleura_coordinator.runs import all_runs
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import private_folder, write_atomically
@@ -37,7 +35,6 @@ def serve(home: Path, host: str | None = None, port: int | None = None, bind: st
         host, port = host or state.address().host, state.address().port if port is None else port
     if not host or not re.fullmatch(_HOST, host):
         raise PleuraError("--host takes the name or IP address at which sites reach this machine, without a port.")
-    torch.set_num_threads(1)
     with listening(state, host, DEFAULT_PORT if port is None else port, bind) as sites:
         while True:
             conduct_next_run(home, sites)
@@ -89,6 +86,8 @@ def conduct_next_run(home: Path, sites: Sites) -> None:
     sites.online()
     runs = all_runs(home)
     if runs and not runs[-1].read().is_over:
+        from pleura_coordinator.rounds import Conductor  # torch can wait until there is a run
+
         Conductor(runs[-1], [run.read() for run in runs[:-1]], sites).conduct()
 
 

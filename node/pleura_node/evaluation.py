@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou
 
-from pleura_node.imaging.film import UnusableFile
+from pleura_node.imaging.film import UnusableFile, resample
 from pleura_node.labels.folder import LabelledFolder
 from pleura_node.labels.masks import BadLabel, Mask
 from pleura_node.parallel import in_parallel
@@ -19,6 +19,7 @@ from pleura_node.prediction import Predictor
 from pleura_node.results.measurement import measure
 from pleura_node.results.quality import predict_and_judge
 from pleura_shared.errors import PleuraError, listing
+from pleura_shared.networks import SIDE
 from pleura_shared.progress import track
 
 _WORST = 5
@@ -76,15 +77,16 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
 def _score_film(folder: LabelledFolder, predictor: Predictor, image_id: str) -> _Outcome:
     labelled = list(folder.masks[image_id])
     try:
-        film = folder.read(image_id)
+        film = folder.read(image_id, predictor.view)
         labelled = list(film.masks)
         verdict = predict_and_judge(predictor, film.image)
     except BadLabel as reason:
         return _Outcome(image_id, problem=f"{reason} (not scored)")
     except UnusableFile as reason:
         return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problem=str(reason))
-    found = {name: prediction.mask for name, prediction in verdict.predictions.items()}
-    truth = {name: mask > 127 for name, mask in film.masks.items() if name in found and mask.max() > 127}
+    found = {name: prediction.at_size(SIDE, SIDE) for name, prediction in verdict.predictions.items()}
+    truth = {name: resample(mask, SIDE, SIDE) > 127 for name, mask in film.masks.items() if name in found}
+    truth = {name: mask for name, mask in truth.items() if mask.any()}
     widths, true_widths = measure(found) if verdict.measurable else None, measure(truth)
     ctr_error = abs(widths.ratio - true_widths.ratio) if widths and true_widths else None
     return _Outcome(image_id, {name: _compare(found[name], mask) for name, mask in truth.items()}, ctr_error)

@@ -1,5 +1,6 @@
 """Output folders, in which nothing is overwritten but our own earlier work."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +9,13 @@ from numpy.typing import NDArray
 
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import digest
+
+RESULTS_MARKER, TRANSLATIONS_MARKER = ".pleura-results", ".pleura-translations"
+
+
+def is_results_folder(path: Path) -> bool:
+    """What is in one is a model's output, and must never be taken for a film or a label."""
+    return os.path.exists(path / RESULTS_MARKER)  # noqa: PTH110 (Path.exists raises where access is denied)
 
 
 def claim_folder(out: Path, marker: str, names: list[str] | None = None, source: Path | None = None) -> None:

@@ -1,6 +1,5 @@
 """Working on several films at once."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,7 @@ import torch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-WORKERS = min(4, os.cpu_count() or 1)  # decoders and torch release the GIL, but the code between them does not
+WORKERS = min(4, torch.get_num_threads())  # decoders and torch release the GIL, but the code between them does not
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -1,5 +1,6 @@
 """A model's masks for one film."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import numpy as np
 import torch
 from monai.transforms import FillHoles, KeepLargestConnectedComponent
 from numpy.typing import NDArray
+from torch import Tensor
 
-from pleura_node.imaging.film import Grey, resample
+from pleura_node.imaging.film import GREY, Grey, resample
 from pleura_shared.device import best_device
 from pleura_shared.model import Model
 from pleura_shared.networks import SIDE, resize
@@ -30,10 +32,15 @@ class Prediction:
         probability = torch.from_numpy(self.logits).sigmoid().numpy()
         return float(probability[self.mask].sum() / max(1, self.mask.sum() + probability[~self.mask].sum()))
 
+    @property
+    def tidied(self) -> Grey:
+        """The logits, made to agree with the mask."""
+        forced = np.where(self.mask, _SURE, -_SURE)
+        return np.where((self.logits > 0) == self.mask, self.logits, forced).astype(np.float32)
+
     def at_size(self, rows: int, columns: int) -> NDArray[np.bool_]:
         """Enlarging the logits, not the mask, gives a smooth edge."""
-        tidied = np.where((self.logits > 0) == self.mask, self.logits, np.where(self.mask, _SURE, -_SURE))
-        return resample(tidied.astype(np.float32), rows, columns) > 0
+        return resample(self.tidied, rows, columns) > 0
 
 
 def tidy(structure: str, logits: Grey) -> Prediction:
@@ -46,13 +53,16 @@ def tidy(structure: str, logits: Grey) -> Prediction:
 
 class Predictor:
     def __init__(self, model: Model) -> None:
-        self.card, self._device = model.card, best_device()
-        self._network = model.network.to(self._device)
-        self._branch = None
-        if model.card.fusion:
-            from pleura_node.adaptation.branch import Branch  # only adapted models need the frozen networks
+        self.card = model.card
+        self._logits: Callable[[Tensor], Tensor]
+        if model.card.recipe:
+            from pleura_node.adaptation.branch import Branch  # only such a model needs the frozen networks
 
-            self._branch = Branch.restore(model)
+            self._logits = branch = Branch.restore(model)
+            self.view = branch.preset.view
+        else:
+            network, self.view = model.network.to(best_device()), GREY
+            self._logits = lambda film: resize(network(film), SIDE)[0]
 
     @classmethod
     def load(cls, path: Path | None) -> "Predictor":
@@ -60,9 +70,6 @@ class Predictor:
 
     @torch.no_grad()
     def __call__(self, image: Grey) -> dict[str, Prediction]:
-        """`image` is a film's `small()`."""
-        film = torch.from_numpy(image)[None, None].to(self._device)
-        logits = resize(self._network(film), SIDE)[0]
-        if self._branch:
-            logits = self._branch.fuse(film, logits)
-        return {name: tidy(name, plane) for name, plane in zip(self.card.structures, logits.cpu().numpy(), strict=True)}
+        """`image` is a film's `small(self.view)`."""
+        logits = self._logits(torch.from_numpy(image).view(1, -1, *image.shape[-2:]).to(best_device())).cpu().numpy()
+        return {name: tidy(name, plane) for name, plane in zip(self.card.structures, logits, strict=True)}

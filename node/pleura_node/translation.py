@@ -7,7 +7,7 @@ import torch
 
 from pleura_node.imaging.film import Film, Grey, UnusableFile, resample
 from pleura_node.imaging.reader import find_files, read_film, without_suffix
-from pleura_node.outputs import claim_folder, flat_name, to_png
+from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_results_folder, to_png
 from pleura_node.parallel import in_parallel
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError, listing
@@ -22,10 +22,11 @@ _TONE_SIDE = 48  # the translator sets all that is coarser than this; finer deta
 def translate_folder(folder: Path, out: Path, model_path: Path, site: str) -> int:
     """Writes `<id>.png` for each film, on its own grid, so that its masks still fit. Returns how many."""
     model = Model.load(model_path)
+    network = model.network.to(best_device())
     if site not in model.card.sites:
         raise PleuraError(f"{model_path} knows no site {site!r}. Its sites are: {', '.join(model.card.sites)}.")
-    files, network = find_files(folder, skip=out), model.network.to(best_device())
-    claim_folder(out, ".pleura-translations", source=folder)
+    files = find_files(folder, skip=lambda path: is_results_folder(path) or path.resolve() == out.resolve())
+    claim_folder(out, TRANSLATIONS_MARKER, source=folder)
     targets: dict[str, Path] = {}
     for path in files:
         file = path.relative_to(folder).as_posix()

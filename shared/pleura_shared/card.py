@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 from safetensors import SafetensorError, safe_open
@@ -26,22 +26,23 @@ class Spend(Record):
     delta: float = Field(ge=0)
 
 
-class Fusion(Record):
-    """How an adapted model joins its maps for one structure."""
+class Recipe(Record):
+    """How TVGTANet makes its masks. The tuples have an entry for each structure."""
 
-    prompt: str
-    branch: float = Field(ge=0, le=1)  # TVGTANet's share of the logits; the compact network has the rest
-    clip: float = Field(ge=0, le=1)  # CLIP's share of TVGTANet's map
+    preset: Annotated[str, Field(pattern="^(default|paper)$")]
+    prompts: tuple[str, ...]
+    clip_shares: tuple[float, ...]
+    crf: bool
 
 
 class Card(Stored):
-    architecture: Literal["coda-few-compact"] = "coda-few-compact"
+    architecture: Literal["coda-few-compact", "tvgtanet"] = "coda-few-compact"
     kind: Literal["starting", "federated", "adapted"]
     structures: tuple[Name, ...] = Field(min_length=1, max_length=64)
-    sites: tuple[Name, ...] = Field(min_length=1, max_length=1024)
+    sites: tuple[Name, ...] = Field(max_length=1024)
     privacy: tuple[Spend, ...] = ()
     origin: tuple[str, ...]  # one sentence for each stage of training
-    fusion: tuple[Fusion, ...] = ()  # of an adapted model, one for each structure
+    recipe: Recipe | None = None  # of a model that is TVGTANet alone
     written_by: str = f"pleura {__version__}"
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
 
@@ -68,7 +69,7 @@ class Card(Stored):
             f"{self.kind.capitalize()} model ({self.architecture}, format {self.format_version}), "
             f"written by {self.written_by} on {self.created:%Y-%m-%d}.",
             f"Structures: {', '.join(self.structures)}",
-            f"Sites: {', '.join(self.sites)}",
+            f"Sites: {', '.join(self.sites) or 'none'}",
             "Origin:",
             *(f"  {stage}" for stage in self.origin),
             "Privacy:",

@@ -12,30 +12,36 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.networks import CoDAFew
 
-_BRANCH = "branch."
-
 
 @dataclass(frozen=True)
 class Model:
     card: Card
-    network: CoDAFew
-    branch: dict[str, Tensor] = field(default_factory=dict)  # an adapted model's adapters and support features
+    compact: CoDAFew | None
+    branch: dict[str, Tensor] = field(default_factory=dict)  # TVGTANet's adapters and supports, if it stands alone
+
+    @property
+    def network(self) -> CoDAFew:
+        if self.compact is None:
+            raise PleuraError(
+                "This model is TVGTANet alone, from --preset paper. It can only segment and be evaluated."
+            )
+        return self.compact
 
     @classmethod
     def load(cls, path: Path | None = None) -> Self:
         """The model at `path`, or the bundled starting weights."""
         path = path or STARTING_WEIGHTS
-        card = read_card(path)
-        network = CoDAFew(len(card.structures), len(card.sites))
-        tensors = safetensors.torch.load_file(path)
-        branch = {name.removeprefix(_BRANCH): tensor for name, tensor in tensors.items() if name.startswith(_BRANCH)}
-        try:
-            network.load_state_dict({name: tensor for name, tensor in tensors.items() if not name.startswith(_BRANCH)})
-        except RuntimeError as error:
-            raise PleuraError(f"{path} is damaged: its weights do not fit its architecture.") from error
+        card, tensors = read_card(path), safetensors.torch.load_file(path)
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise PleuraError(f"{path} is damaged: some of its weights are not numbers.")
-        return cls(card, network, branch)
+        if card.recipe:
+            return cls(card, None, tensors)
+        network = CoDAFew(len(card.structures), len(card.sites))
+        try:
+            network.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise PleuraError(f"{path} is damaged: its weights do not fit its architecture.") from error
+        return cls(card, network)
 
     def grown(self, structures: tuple[str, ...], sites: tuple[str, ...]) -> CoDAFew:
         """A copy of the network, with a fresh head for each added structure and a borrowed look for each new site."""
@@ -48,7 +54,7 @@ class Model:
         return network
 
     def to_bytes(self) -> bytes:
-        tensors = self.network.state_dict() | {_BRANCH + name: tensor for name, tensor in self.branch.items()}
+        tensors = self.compact.state_dict() if self.compact else self.branch
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         return safetensors.torch.save(tensors, {METADATA_KEY: self.card.model_dump_json()})
 

@@ -30,6 +30,10 @@ PATIENTS, REPEATS, DEVICE = 48, 3, best_device()
 NOISE = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "expected_batch_size": PATIENTS}
 
 
+def supervised(logits, masks):
+    return losses.supervised_loss(logits, masks, torch.tensor([1, terms.SCARCE], device=DEVICE), robust=True)
+
+
 class Losses(nn.Module):
     """One patient's losses as one number, in a form that `vmap` accepts."""
 
@@ -40,9 +44,7 @@ class Losses(nn.Module):
     def forward(self, plain, varied):
         net, film, here, there = self.network, plain[None, :1], self.network.look(0), self.network.look(1)
         style, feature = net.style(film), net.discriminator(film).detach().mean((2, 3))
-        loss = losses.supervised_loss(net(varied[None, :1]), varied[None, 1:]) + losses.look_loss(
-            net, 0, style, feature
-        )
+        loss = supervised(net(varied[None, :1]), varied[None, 1:]) + losses.look_loss(net, 0, style, feature)
         if not self.translating:
             return loss
 
@@ -59,7 +61,7 @@ class Losses(nn.Module):
         wanted = torch.cat([feature, there.mean_feature.detach()[None]])
         return (
             loss
-            + terms.TRANSLATED * losses.supervised_loss(net(drawn[1:]), plain[None, 1:])
+            + terms.TRANSLATED * supervised(net(drawn[1:]), plain[None, 1:])
             + terms.RECONSTRUCTION * (drawn[:1] - film).abs().mean()
             - terms.ADVERSARIAL * (frozen(here.head, features[:1]) + frozen(there.head, features[1:])).mean() / 2
             + terms.FEATURE_MATCHING * (features.mean((2, 3)) - wanted).abs().mean(1).sum()
@@ -129,9 +131,7 @@ def with_mode(network, mode, chunk):
         for number, batch in enumerate(views(examples)[1].split(chunk), 1):
             optimizer.zero_grad()
             logits = module(batch[:, :1])
-            each = torch.stack(
-                [losses.supervised_loss(z[None], one[None, 1:]) for z, one in zip(logits, batch, strict=True)]
-            )
+            each = torch.stack([supervised(z[None], one[None, 1:]) for z, one in zip(logits, batch, strict=True)])
             each.sum().backward(retain_graph=mode == "ghost")
             if mode == "ghost":
                 found = module.get_norm_sample()[0]

@@ -1,5 +1,6 @@
 """With the real CLIP and ResNet-50, which are downloaded on first use."""
 
+import re
 import shutil
 
 import numpy as np
@@ -11,14 +12,19 @@ from torch.nn import functional
 
 from pleura.phantom_sites import PhantomSite
 from pleura_coordinator.launch import load_start
-from pleura_node.adaptation import frozen, pseudo_labels
+from pleura_node.adaptation import fitting, frozen, tvgtanet
 from pleura_node.adaptation.adapt import adapt
 from pleura_node.adaptation.adapter import Adapter
 from pleura_node.adaptation.alignment import dense_loss, prototype_loss, statistics_loss
-from pleura_node.adaptation.decisions import Decision, tuning_share
+from pleura_node.adaptation.crf import refine
+from pleura_node.adaptation.decisions import tuning_share
+from pleura_node.adaptation.downloads import CLIP, FOLDER_VARIABLE, RESNET, download
+from pleura_node.adaptation.episodes import run_episodes
+from pleura_node.adaptation.presets import PAPER
 from pleura_node.adaptation.pseudo_labels import PseudoLabeller
 from pleura_node.evaluation import evaluate, jaccard
 from pleura_node.labels.folder import LabelledFolder
+from pleura_node.results.segment import segment_folder
 from pleura_node.training.example import Example
 from pleura_shared.card import read_card
 from pleura_shared.errors import PleuraError
@@ -36,17 +42,20 @@ def test_the_backbones_levels_are_timms_before_the_relu():
         torch.testing.assert_close(level.relu(), stage, atol=1e-3, rtol=1e-3)
 
 
-def test_clip_has_quick_gelu_and_is_fed_as_open_clip_feeds_it(monkeypatch):
-    monkeypatch.setattr(pseudo_labels, "CLIP_SIDE", 224)
-    visual, film = frozen.clip().visual, torch.rand(1, 1, 224, 224, device=frozen.best_device())
+def test_clip_has_quick_gelu_and_is_fed_as_open_clip_feeds_it():
+    labeller = PseudoLabeller(["lungs"], ("lungs",), 224)
+    visual, film = labeller._clip.visual, torch.rand(1, 1, 224, 224, device=frozen.best_device())
     assert type(visual.transformer.resblocks[0].mlp.gelu).__name__ == "QuickGELU"
-    ours = visual.ln_post(visual.transformer(PseudoLabeller(["lungs"])._embed(film)))[:, 0] @ visual.proj
+    ours = visual.ln_post(visual.transformer(labeller._embed(film)))[:, 0] @ visual.proj
     mean, deviation = (film.new_tensor(visual.preprocess_cfg[name])[:, None, None] for name in ("mean", "std"))
-    torch.testing.assert_close(ours, frozen.clip().encode_image((film - mean) / deviation), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(ours, labeller._clip.encode_image((film - mean) / deviation), atol=1e-3, rtol=1e-3)
 
 
 def test_clips_masks_of_real_films_follow_the_words(public_data):
-    folder, labeller = LabelledFolder(public_data / "cxr" / "montgomery"), PseudoLabeller(["left lung", "shoulder"])
+    folder, labeller = (
+        LabelledFolder(public_data / "cxr" / "montgomery"),
+        PseudoLabeller(["left lung", "shoulder"], ("lungs",), 320),
+    )
     scores = [
         [
             jaccard(mask.cpu().numpy() > 0, film.masks["lungs"] > 127)
@@ -84,8 +93,17 @@ def test_the_losses_equal_their_formulas():
 
 
 def test_the_model_moves_little_where_it_fits_and_fully_where_it_does_not():
-    shares = [tuning_share([Decision("lungs", fit, "lungs", 0.4)]) for fit in ([0.94], [0.94] * 5, [0.75])]
-    assert shares[0] < shares[1] < shares[2] == 1
+    one, five, odd_one_out, one_unlike, three_unlike = (
+        tuning_share({"lungs": fits}) for fits in ([0.94], [0.94] * 5, [0.94] * 4 + [0.6], [0.75], [0.75] * 3)
+    )
+    assert one < five == odd_one_out < one_unlike < three_unlike == pytest.approx(1)
+
+
+def test_the_crf_draws_a_vague_edge_to_the_images():
+    image, columns = torch.zeros(1, 256, 256), torch.arange(256.0).expand(1, 256, -1)
+    image[..., 128:] = 1
+    logits = (columns - 134) / 30
+    assert (refine(logits, image)[0, 100] > 0).int().argmax() == pytest.approx(128, abs=2)
 
 
 def with_another_convention(folder, seeds):
@@ -109,7 +127,7 @@ def test_adapting_learns_a_convention_and_a_structure_and_keeps_the_rest(tmp_pat
     )
     shutil.copytree(phantom_site / "heart", unseen / "heart")
     out = tmp_path / "local.safetensors"
-    adapt(labelled, out, unlabelled=unseen / "images")
+    decisions = adapt(labelled, out, unlabelled=unseen / "images")
     before, after = (
         {k: v["jaccard"]["mean"] for k, v in evaluate(unseen, m)["structures"].items()} for m in (None, out)
     )
@@ -117,10 +135,7 @@ def test_adapting_learns_a_convention_and_a_structure_and_keeps_the_rest(tmp_pat
     assert after["heart"] > before["heart"] - 6
     assert after["left base"] > 50
 
-    lungs, heart, _ = read_card(out).fusion
-    assert lungs.branch > 0.05  # which it earns by fitting the labelled films alone
-    assert heart.branch == 0
-
+    assert re.search(r"lungs: 3 labelled.*\n.*It has 1?[1-9]% of the vote", "\n".join(decisions))
     assert out.stat().st_mode & 0o077 == 0
     with pytest.raises(PleuraError, match="never sent"):
         load_start(out)
@@ -132,3 +147,60 @@ def test_a_bad_label_stops_adaptation_at_once(tmp_path, phantom_site):
     (site / "heart" / "phantom-0002.png").rename(site / "heart" / "typo.png")
     with pytest.raises(PleuraError, match=r"(?s)typo.png: no film.*phantom-0001: its mask in lungs/ is 100 by 100"):
         adapt(site, tmp_path / "out")
+
+
+def test_without_a_label_the_models_own_masks_serve_and_do_no_harm(tmp_path, phantom_site, monkeypatch):
+    monkeypatch.setattr(tvgtanet, "SUPPORTS", 2)
+    decisions = adapt(None, tmp_path / "out", unlabelled=phantom_site / "images")
+    assert "surest masks" in decisions[0]
+    before, after = (evaluate(phantom_site, model)["structures"] for model in (None, tmp_path / "out"))
+    assert all(after[name]["jaccard"]["mean"] > before[name]["jaccard"]["mean"] - 0.5 for name in before)
+
+
+def red_discs(folder, seeds):
+    """Colour pictures that are nothing like a radiograph."""
+    for name in ("images", "disc"):
+        (folder / name).mkdir(parents=True)
+    for seed in seeds:
+        rng, (rows, columns) = np.random.default_rng(seed), np.indices((150, 200))
+        disc = np.hypot(rows - rng.uniform(50, 100), columns - rng.uniform(50, 150)) < 40
+        picture = rng.normal(np.where(disc[..., None], (200, 60, 60), (60, 130, 130)), 15)
+        Image.fromarray(picture.clip(0, 255).astype(np.uint8)).save(folder / "images" / f"{seed}.png")
+        Image.fromarray(disc).save(folder / "disc" / f"{seed}.png")
+    return folder
+
+
+@pytest.fixture
+def quick_paper(monkeypatch):
+    """The paper's preset with a small CLIP and few steps. `benchmarks/adaptation.py` runs it whole."""
+    monkeypatch.setitem(PAPER.__dict__, "clip_side", 224)
+    monkeypatch.setattr(fitting, "STEPS", 4)
+
+
+def test_the_papers_preset_takes_any_colour_picture_and_prompt(tmp_path, quick_paper):
+    labelled, unseen = red_discs(tmp_path / "a", [0]), red_discs(tmp_path / "b", [1, 2])
+    adapt(labelled, tmp_path / "model", prompts={"disc": "red ball"}, preset=PAPER, crf=True)
+    assert read_card(tmp_path / "model").recipe.prompts == ("red ball",)
+    for row in segment_folder(unseen / "images", tmp_path / "out", tmp_path / "model"):
+        assert (
+            jaccard(read_mask(tmp_path / "out" / row.outputs["disc_mask"]), read_mask(unseen / "disc" / row.file)) > 0.7
+        )
+
+
+def test_episodes_pool_several_folders(tmp_path, quick_paper):
+    scores = run_episodes([red_discs(tmp_path / "a", [0]), red_discs(tmp_path / "b", [1])], episodes=3, shots=1)
+    assert 70 < scores["interval"][0] <= scores["miou"] <= scores["interval"][1] < 100
+    assert scores["miou"] < scores["fb_iou"]
+
+
+def test_the_frozen_networks_can_be_carried_in_and_are_checked(tmp_path, monkeypatch):
+    download(tmp_path)
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    assert {CLIP.locate(), RESNET.locate()} == set(tmp_path.iterdir())
+    with RESNET.locate().open("ab") as file:
+        file.write(b"0")
+    with pytest.raises(PleuraError, match="SHA-256"):
+        RESNET.locate()
+    CLIP.locate().unlink()
+    with pytest.raises(PleuraError, match="pleura download"):
+        CLIP.locate()

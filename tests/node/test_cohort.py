@@ -3,13 +3,16 @@ import shutil
 import numpy as np
 import pydicom
 import pytest
-from PIL import Image
+import SimpleITK
+from PIL import Image, ImageFilter
 
+from pleura_node.labels import masks
 from pleura_node.labels.folder import LabelledFolder
 from pleura_node.labels.masks import BadLabel
+from pleura_node.results.segment import segment_folder
 from pleura_node.training.cohort import load_cohort
 from pleura_shared.errors import PleuraError
-from support import read_mask, save
+from support import overlap, phantom, radiograph, read_mask, save
 
 FIRST, SECOND = "phantom-0000", "phantom-0001"
 
@@ -80,6 +83,19 @@ def test_unknown_patients_stop_training_unless_declared(site, placeholder):
     assert (declared.errors, len(declared.films)) == ([], 6)
 
 
+def test_a_numbered_pseudonym_is_a_patient(site):
+    retag(site, FIRST, FIRST, PatientID="ANON001")
+    assert not cohort_of(site).errors
+
+
+def test_a_results_folder_left_inside_does_not_label_anything(site):
+    shutil.rmtree(site / "heart")
+    for out in (site / "results", site / "images" / "results"):
+        segment_folder(site / "images", out)
+    folder = LabelledFolder(site)
+    assert (folder.structures, len(folder.images), folder.orphans) == (("lungs",), 6, [])
+
+
 def test_one_film_under_two_patients_is_reported_and_not_merged(site):
     retag(site, FIRST, "twin", PatientID="other")
     Image.fromarray((pydicom.dcmread(site / "images" / f"{SECOND}.dcm").pixel_array // 16).astype(np.uint8)).save(
@@ -127,13 +143,33 @@ def test_masks_as_tools_save_them(site, resave):
     [
         (np.ones((99, 384)), "384 by 99"),
         (np.zeros((384, 384)), "empty"),
-        (np.indices((384, 384))[0] % 3, "values other"),
+        (np.indices((384, 384))[0] // 150, "stray values"),
     ],
 )
 def test_a_bad_mask_is_named_with_the_cause(site, mask, cause):
     Image.fromarray(mask.astype(np.uint8)).save(site / "lungs" / f"{FIRST}.png")
     with pytest.raises(BadLabel, match=cause):
         LabelledFolder(site).read(FIRST)
+
+
+@pytest.mark.parametrize("suffix", [".nrrd", ".seg.nrrd", ".nii", ".nii.gz"])
+def test_masks_as_itk_saves_them_over_the_film(site, suffix):
+    """3D Slicer and ITK-SNAP both read and write through ITK."""
+    save(radiograph(), site / "images" / "tall.dcm")
+    Image.fromarray(phantom()[1]["lungs"]).save(site / "lungs" / "tall.png")
+    expected = LabelledFolder(site).read("tall").masks["lungs"]
+    (site / "lungs" / "tall.png").unlink()
+    label = SimpleITK.GetImageFromArray(phantom()[1]["lungs"][None].astype(np.uint16))
+    label.CopyInformation(SimpleITK.ReadImage(site / "images" / "tall.dcm"))
+    SimpleITK.WriteImage(label, site / "lungs" / f"tall{suffix}", useCompression=True)
+    assert np.array_equal(LabelledFolder(site).read("tall").masks["lungs"], expected)
+
+
+def test_a_smoothed_edge_is_no_stray_value(site):
+    path = site / "lungs" / f"{FIRST}.png"
+    expected = read_mask(path)
+    Image.open(path).filter(ImageFilter.GaussianBlur(0.8)).save(path)
+    assert overlap(masks.read_mask(path, expected.shape), expected) > 0.995
 
 
 def test_the_cache_is_private_and_follows_the_folder(site, monkeypatch):

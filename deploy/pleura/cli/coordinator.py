@@ -1,5 +1,6 @@
 """`pleura coordinator ...`"""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -23,7 +24,8 @@ def serve(
     """Listen for sites until stopped. The first start makes the keys."""
     from pleura_coordinator.server import serve
 
-    serve(home, host, port, bind)
+    with suppress(KeyboardInterrupt):
+        serve(home, host, port, bind)
 
 
 @app.command()

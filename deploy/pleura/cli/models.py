@@ -10,10 +10,12 @@ from pleura.cli.options import (
     Films,
     FolderOut,
     Json,
-    Labelled,
     ModelIn,
     ModelOut,
+    Networks,
     OneFilm,
+    PresetName,
+    Prompts,
     Rounds,
     Translator,
     group,
@@ -50,7 +52,7 @@ def demo(out: Annotated[Path, typer.Option(metavar="DIR")] = Path("pleura-demo")
 
 
 @app.command()
-def segment(folder: Films, out: FolderOut, model: ModelIn = None) -> None:
+def segment(folder: Films, out: FolderOut, model: ModelIn = None, networks: Networks = None) -> None:
     """Write masks, DICOM SEG and SR, a table and a report for a folder of films."""
     from pleura_node.results.segment import segment_folder
     from pleura_node.results.table import tally
@@ -61,30 +63,68 @@ def segment(folder: Films, out: FolderOut, model: ModelIn = None) -> None:
 
 @app.command()
 def adapt(
-    labelled: Labelled,
     out: ModelOut,
+    labelled: Annotated[Path | None, typer.Argument(metavar="LABELLED", help="A few films with masks.")] = None,
     model: ModelIn = None,
     unlabelled: Annotated[Path | None, typer.Option(metavar="FOLDER", help="More of this site's films.")] = None,
-    prompt: Annotated[
-        list[str] | None, typer.Option(metavar="STRUCTURE=TEXT", help="Words for CLIP to look for. May be repeated.")
-    ] = None,
+    prompt: Prompts = None,
+    preset: PresetName = None,
+    crf: Annotated[bool, typer.Option("--crf", help="Refine TVGTANet's masks with a dense CRF.")] = False,
+    networks: Networks = None,
 ) -> None:
-    """Fit a model to this hospital from a few labelled films."""
+    """Fit a model to this hospital from a few labelled films, or from none."""
     from pleura_node.adaptation.adapt import adapt
+    from pleura_node.adaptation.presets import PRESETS
 
-    if any("=" not in pair for pair in prompt or ()):
-        raise PleuraError("--prompt takes a structure and its words, such as 'heart=cardiac silhouette'.")
-    decisions = adapt(labelled, out, model, unlabelled, dict(pair.split("=", 1) for pair in prompt or ()))
+    chosen = PRESETS[preset or "default"]
+    decisions = adapt(labelled, out, model, unlabelled, prompts=_by_structure(prompt), preset=chosen, crf=crf)
     show([*decisions, f"Wrote {out}. It holds patient-derived data: keep it at this hospital."])
 
 
 @app.command()
-def evaluate(labelled: Labelled, model: ModelIn = None, as_json: Json = False) -> None:
+def evaluate(
+    labelled: Annotated[list[Path], typer.Argument(metavar="LABELLED", help="Several are pooled, in episodes.")],
+    model: ModelIn = None,
+    as_json: Json = False,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, max=20_000, help="Score TVGTANet alone, by its paper's protocol.")
+    ] = None,
+    shots: Annotated[int, typer.Option(help="Labelled images in each episode.")] = 1,
+    seed: Annotated[int, typer.Option(min=0, help="Draws the episodes.")] = 0,
+    preset: PresetName = None,
+    prompt: Prompts = None,
+    networks: Networks = None,
+) -> None:
     """Score a model against a labelled folder."""
-    from pleura_node.evaluation import evaluate, scores_in_words
+    if episodes or preset == "paper":
+        from pleura_node.adaptation.episodes import episodes_in_words, run_episodes
 
-    scores = evaluate(labelled, model)
-    show_json(scores) if as_json else show(scores_in_words(scores))
+        if model or preset == "default":
+            raise PleuraError("Episodes run TVGTANet alone, as --preset paper does, so they take no model.")
+        scores = run_episodes(labelled, episodes or 100, shots, seed, _by_structure(prompt))
+        show_json(scores) if as_json else show(episodes_in_words(scores))
+    elif len(labelled) > 1:
+        raise PleuraError("Give one labelled folder, or --episodes N to pool several.")
+    else:
+        from pleura_node.evaluation import evaluate, scores_in_words
+
+        scores = evaluate(labelled[0], model)
+        show_json(scores) if as_json else show(scores_in_words(scores))
+
+
+def _by_structure(prompts: list[str] | None) -> dict[str, str]:
+    if any("=" not in pair for pair in prompts or ()):
+        raise PleuraError("--prompt takes a structure and its words, such as 'heart=cardiac silhouette'.")
+    return dict(pair.split("=", 1) for pair in prompts or ())
+
+
+@app.command()
+def download(out: FolderOut) -> None:
+    """Save CLIP and ResNet-50 to a folder, for --networks at a hospital without internet."""
+    from pleura_node.adaptation.downloads import download
+
+    download(out)
+    show([f"Saved both networks in {out}."])
 
 
 @app.command()

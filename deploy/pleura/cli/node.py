@@ -1,5 +1,6 @@
 """`pleura node ...`"""
 
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -32,16 +33,17 @@ def join(
     """Connect to the coordinator and train when asked, until stopped."""
     from pleura_node.join import join
 
-    join(
-        home,
-        site,
-        data,
-        token=invite,
-        budget=budget,
-        cap=cap,
-        structures=structures.replace(",", " ").split() if structures else None,
-        one_film_per_patient=one_film_per_patient,
-    )
+    with suppress(KeyboardInterrupt):
+        join(
+            home,
+            site,
+            data,
+            token=invite,
+            budget=budget,
+            cap=cap,
+            structures=structures.strip(", ").split(",") if structures else None,
+            one_film_per_patient=one_film_per_patient,
+        )
 
 
 @app.command()

@@ -1,9 +1,10 @@
 """What the commands share."""
 
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,6 +22,23 @@ Rounds = Annotated[int, typer.Option(help="Each is one step of DP-SGD at every s
 Translator = Annotated[bool, typer.Option(help="Train the translator too. Without it a run is quicker.")]
 OneFilm = Annotated[
     bool, typer.Option("--one-film-per-patient", help="Declare that each film of an unknown patient is their only one.")
+]
+Prompts = Annotated[
+    list[str] | None, typer.Option("--prompt", metavar="STRUCTURE=TEXT", help="Words for CLIP. May be repeated.")
+]
+PresetName = Annotated[
+    Literal["default", "paper"] | None, typer.Option("--preset", help="'paper' is TVGTANet alone, as published.")
+]
+
+
+def _read_networks_from(folder: Path | None) -> None:
+    if folder:
+        os.environ["PLEURA_NETWORKS"] = str(folder)
+
+
+Networks = Annotated[
+    Path | None,
+    typer.Option("--networks", metavar="DIR", callback=_read_networks_from, help="The folder from `pleura download`."),
 ]
 
 

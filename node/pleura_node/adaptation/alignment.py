@@ -14,7 +14,7 @@ from pleura_node.adaptation.adapter import Adapter
 
 VIEWS = 2
 _TEMPERATURE = 0.5
-_ANCHORS = 256  # positions that stand for all in the dense loss; drawn anew each step, so it is unbiased
+_CHUNK = 256  # rows of the dense loss at a time, which keeps them in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Level:
     labelled: Tensor  # (films, structures)
 
 
-def level_loss(adapter: Adapter, level: Level, clip_trust: Tensor) -> Tensor:
+def level_loss(adapter: Adapter, level: Level, clip_trust: Tensor, anchors: int | None) -> Tensor:
     """A query is a `Level` with nothing labelled, and gets only the dense and pseudo-label terms."""
     raw_b, rough = adapter(level.b), adapter.classify(adapter(level.plain))
     a, b = functional.normalize(adapter(level.a), dim=-1), functional.normalize(raw_b, dim=-1)
-    loss = dense_loss(a, b) + _entropy(rough, level.pseudo_labels, clip_trust.expand_as(level.labelled))
+    loss = dense_loss(a, b, anchors) + _entropy(rough, level.pseudo_labels, clip_trust.expand_as(level.labelled))
     if not level.labelled.any():
         return loss
     labelled = level.labelled.repeat(VIEWS, 1)
@@ -48,12 +48,20 @@ def level_loss(adapter: Adapter, level: Level, clip_trust: Tensor) -> Tensor:
     return loss
 
 
-def dense_loss(a: Tensor, b: Tensor) -> Tensor:
-    """InfoNCE: each position of A should match the same position of B, and no other."""
+def dense_loss(a: Tensor, b: Tensor, anchors: int | None = None) -> Tensor:
+    """InfoNCE: each position of A should match the same position of B, and no other.
+
+    With `anchors`, so many random positions stand for all, which gives the same loss in expectation.
+    """
     a, b = a.flatten(1, 2), b.flatten(1, 2)
-    anchors = torch.randperm(a.shape[1], device=a.device)[:_ANCHORS]
-    logits = (a[:, anchors] / _TEMPERATURE) @ b.mT
-    return functional.cross_entropy(logits.flatten(0, 1), anchors.repeat(len(a)))
+    drawn = torch.randperm(a.shape[1], device=a.device)[:anchors]
+    sums = [
+        functional.cross_entropy(
+            ((a[:, rows] / _TEMPERATURE) @ b.mT).flatten(0, 1), rows.repeat(len(a)), reduction="sum"
+        )
+        for rows in drawn.split(_CHUNK)
+    ]
+    return torch.stack(sums).sum() / (len(a) * len(drawn))
 
 
 def prototype_loss(a: Tensor, b: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
@@ -82,7 +90,8 @@ def _moments(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _entropy(log_odds: Tensor, masks: Tensor, weights: Tensor) -> Tensor:
-    by_film = functional.binary_cross_entropy_with_logits(log_odds, masks, reduction="none").mean((2, 3))
+    whole = (masks > 0.999).float()  # as in the authors' code, a cell is foreground only if all of it is
+    by_film = functional.binary_cross_entropy_with_logits(log_odds, whole, reduction="none").mean((2, 3))
     return ((by_film * weights).sum(0) / (weights > 0).sum(0).clamp(min=1)).sum()
 
 

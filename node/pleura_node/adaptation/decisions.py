@@ -1,58 +1,33 @@
-"""How far to trust each part of an adapted model, judged on the labelled films."""
-
-from dataclasses import dataclass
+"""How far to trust each part of an adapted model, judged on the labelled films. Fits are Jaccard indices, 0 to 1."""
 
 import numpy as np
 
-from pleura_shared.card import Fusion
-
 _BRANCH_SHARE, _BRANCH_SHARE_IF_NEW = 0.15, 0.3
-_BRANCH_USELESS_AND_GOOD = (0.4, 0.8)  # Jaccard on its own supports; its share rises between them
-_CLIP_GOOD_ENOUGH = 0.7  # Jaccard; a worse mask would spoil the fused one
-_CLIP_SHARE = 1 / 14  # one more map beside the 13 levels
-_USUAL_FIT = {"lungs": 0.9, "heart": 0.82}  # Jaccard of a federated model where the labelling convention is its own
+_BRANCH_USELESS_AND_GOOD = (0.4, 0.8)  # its share rises between these fits
+_USUAL_FIT = {"lungs": 0.9, "heart": 0.8}  # of a federated model, where the labelling convention is its own
+_OTHER_CONVENTION = 0.12  # a shortfall this large is no accident
 
 
-@dataclass(frozen=True)
-class Decision:
-    """All figures are Jaccard indices, from 0 to 1, against this structure's labels."""
-
-    structure: str
-    fit: list[float]  # of the unadapted model, on each labelled film
-    prompt: str
-    clip_fit: float
-    branch_fit: float = 0.0  # of TVGTANet alone, once it is fitted
-
-    @property
-    def clip_trust(self) -> float:
-        """The weight of the pseudo-label loss. CLIP's masks of radiographs are often poor, and then count little."""
-        return self.clip_fit**4
-
-    @property
-    def fusion(self) -> Fusion:
-        most = _BRANCH_SHARE if any(self.fit) else _BRANCH_SHARE_IF_NEW
-        branch = float(np.interp(self.branch_fit, _BRANCH_USELESS_AND_GOOD, (0, most)))
-        return Fusion(prompt=self.prompt, branch=branch, clip=_CLIP_SHARE * (self.clip_fit >= _CLIP_GOOD_ENOUGH))
-
-    def in_words(self) -> str:
-        if not self.fit:
-            return f"{self.structure}: no film is labelled, so the model is held to its own answers."
-        before = f"the model scored {100 * np.mean(self.fit):.1f} before adapting" if any(self.fit) else "it is new"
-        return (
-            f"{self.structure}: {len(self.fit)} labelled, and {before}. CLIP's best prompt, {self.prompt!r}, "
-            f"scores {100 * self.clip_fit:.0f} and is weighed {self.clip_trust:.2f}. TVGTANet alone scores "
-            f"{100 * self.branch_fit:.0f}, and has {self.fusion.branch:.0%} of the vote."
-        )
+def branch_share(fit: float, *, is_new: bool) -> float:
+    """TVGTANet's share of the fused logits, from its fit to its own supports."""
+    return float(np.interp(fit, _BRANCH_USELESS_AND_GOOD, (0, _BRANCH_SHARE_IF_NEW if is_new else _BRANCH_SHARE)))
 
 
-def tuning_share(decisions: list[Decision]) -> float:
-    """How far to move towards the fine-tuned weights: all the way if the labels follow another convention.
+def share_for(films: int) -> float:
+    """How far to move towards weights that were tuned on so many films. A few teach mostly their own quirks."""
+    return films / (films + 4)
 
-    Where the model fits them already, a few films teach mostly their own quirks, so it moves by their number.
+
+def tuning_share(fits: dict[str, list[float]]) -> float:
+    """Further where the unadapted model disagrees with the labels, for they follow another convention.
+
+    One odd film can look like that too, so only three or more move it all the way, and the median decides.
     """
 
-    def share(decision: Decision) -> float:
-        shortfall = _USUAL_FIT.get(decision.structure, 0.8) - float(np.median(decision.fit))
-        return min(1.0, len(decision.fit) / (len(decision.fit) + 4) + max(0, shortfall) / 0.12)
+    def share(structure: str, own: list[float]) -> float:
+        if not any(own):  # a new structure has nothing to lose
+            return 1.0
+        shortfall = max(0, _USUAL_FIT.get(structure, 0.8) - float(np.median(own)))
+        return min(1.0, 0.55 + 0.15 * len(own), share_for(len(own)) + shortfall / _OTHER_CONVENTION)
 
-    return max(share(decision) for decision in decisions if decision.fit)
+    return max((share(*item) for item in fits.items()), default=0)

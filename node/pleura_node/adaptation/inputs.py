@@ -1,59 +1,63 @@
 """The films that a model is adapted to."""
 
+import random
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
-import torch
-
-from pleura_node.imaging.film import UnusableFile
+from pleura_node.imaging.film import UnusableFile, View
 from pleura_node.imaging.reader import find_files, read_film
-from pleura_node.labels.folder import LabelledFilm, LabelledFolder
-from pleura_node.labels.masks import BadLabel
+from pleura_node.labels.folder import LabelledFolder
+from pleura_node.labels.masks import MASK_SUFFIXES, BadLabel
+from pleura_node.outputs import is_results_folder
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError, listing
 
-QUERIES = 2  # unlabelled films that TVGTANet is fitted to
-MOST_LABELLED = 2000
+MOST_LABELLED = 500
 
 
-def read_labelled(folder: LabelledFolder) -> tuple[list[LabelledFilm], list[LabelledFilm]]:
-    """The films with masks, and a few without. With so few labels, each one that cannot be used is an error."""
-    films: list[LabelledFilm] = []
-    spare: list[LabelledFilm] = []
-    problems = [
-        f"{path.relative_to(folder.root)}: no film has its name"
-        for path in folder.orphans
-        if path.suffix.lower() == ".png"
-    ]
-    for image_id in folder.images:
-        if not (folder.masks[image_id] or folder.segs or len(spare) < QUERIES):
-            continue
+def read_inputs(
+    labelled: Path | None, unlabelled: Path | None, view: View, most_others: int
+) -> tuple[list[Example], list[Example]]:
+    """The films with masks, and a sample of those without, from both folders."""
+    films, spare = _read_labelled(LabelledFolder(labelled), view) if labelled else ([], [])
+    extra = find_files(unlabelled, skip=is_results_folder) if unlabelled else []
+    others = list(islice(chain(_sample(extra, view), _sample(spare, view)), most_others))
+    if unlabelled and not others:
+        raise PleuraError(f"{unlabelled} has no usable film.")
+    if not (films or others):
+        raise PleuraError("There is no film to adapt to. Give a labelled folder, or --unlabelled FOLDER.")
+    return films, others
+
+
+def _read_labelled(folder: LabelledFolder, view: View) -> tuple[list[Example], list[Path]]:
+    """With so few labels, each one that cannot be used is an error."""
+    films, spare = [], []
+    strays = [path.relative_to(folder.root) for path in folder.orphans if path.name.lower().endswith(MASK_SUFFIXES)]
+    problems = [f"{path}: no film has its name" for path in strays]
+    if folder.orphans and not folder.structures:
+        problems += ["no mask was found: that of images/a.dcm is lungs/a.png, lungs/a.nrrd or lungs/a.nii.gz"]
+    for image_id, path in folder.images.items():
         try:
-            film = folder.read(image_id)
+            if (folder.masks[image_id] or folder.segs) and (film := folder.read(image_id, view)).masks:
+                films.append(film.example())
+            else:
+                spare.append(path)
         except UnusableFile as reason:
             if folder.masks[image_id] or isinstance(reason, BadLabel):
                 problems.append(f"{image_id}: {reason}")
-            continue
-        if film.masks or len(spare) < QUERIES:
-            (films if film.masks else spare).append(film)
         if len(films) > MOST_LABELLED:
             raise PleuraError(f"Adapting takes at most {MOST_LABELLED} labelled films, and five are often enough.")
+    if folder.segs and not films and not problems:
+        problems += ["no SEG has lungs or a heart for a film in images/; the SEG must refer to the film's own UID"]
     if problems:
         raise PleuraError(listing("Mend or remove these labels first", problems)[0])
-    if not films:
-        raise PleuraError(
-            f"No film in {folder.root} has a mask. The mask of images/a.dcm is lungs/a.png or heart/a.png."
-        )
     return films, spare
 
 
-def read_unlabelled(folder: Path) -> list[Example]:
-    queries: list[Example] = []
-    for path in find_files(folder):
+def _sample(paths: list[Path], view: View) -> Iterator[Example]:
+    """Shuffled, because neighbouring files are often one patient's."""
+    for path in random.Random(0).sample(paths, len(paths)):
         with suppress(UnusableFile):
-            queries.append(Example(torch.from_numpy(read_film(path).small())[None], {}))
-        if len(queries) == QUERIES:
-            break
-    if not queries:
-        raise PleuraError(f"{folder} has no usable film.")
-    return queries
+            yield Example.of(read_film(path, view).small(view), {})

@@ -1,6 +1,7 @@
-"""Fine-tuning the compact network on a hospital's labelled films."""
+"""Training the compact network further, on a few of a hospital's films."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,21 +12,33 @@ from pleura_shared.losses import supervised_loss
 from pleura_shared.networks import SIDE, CoDAFew, resize
 from pleura_shared.progress import track
 
-STEPS, BATCH, LEARNING_RATE = 100, 4, 2e-3
+BATCH = 4
 _NEW_HEAD_SPEED = 10
 
 
-def fine_tune(network: CoDAFew, examples: list[Example], structures: tuple[str, ...], known: int) -> CoDAFew:
-    """A tuned copy. The first `known` structures have trained heads; where one has no label, it keeps its answer."""
-    tuned, device = copy.deepcopy(network), network.look(0).style.device
+@dataclass(frozen=True)
+class Course:
+    label: str
+    steps: int
+    learning_rate: float
+
+
+TUNING, DISTILLING = Course("Tuning the federated network", 120, 2.5e-3), Course("Distilling", 40, 5e-4)
+
+
+def train(
+    network: CoDAFew, examples: list[Example], structures: tuple[str, ...], known: int, course: Course
+) -> CoDAFew:
+    """A trained copy. The first `known` structures have trained heads; where one has no label, it keeps its answer."""
+    tuned, device, steps = copy.deepcopy(network), network.look(0).style.device, course.steps
     trained = [weight for part in (tuned.content, tuned.segmenter, tuned.heads[:known]) for weight in part.parameters()]
     new_heads: dict[str, Any] = {
-        "params": list(tuned.heads[known:].parameters()),
-        "lr": _NEW_HEAD_SPEED * LEARNING_RATE,
+        "params": tuned.heads[known:].parameters(),
+        "lr": _NEW_HEAD_SPEED * course.learning_rate,
     }
-    optimizer = torch.optim.Adam([{"params": trained}, new_heads], LEARNING_RATE)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / STEPS))
-    for _ in track(range(STEPS), "Tuning the federated network", STEPS):
+    optimizer = torch.optim.Adam([{"params": trained}, new_heads], course.learning_rate)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / steps))
+    for _ in track(range(steps), course.label, steps):
         drawn = [examples[index] for index in torch.randint(len(examples), (BATCH,))]
         planes = torch.stack([augment(one.planes(structures), int(torch.randint(2**31, ()))) for one in drawn]).to(
             device

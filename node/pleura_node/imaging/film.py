@@ -12,7 +12,6 @@ from pleura_shared.errors import PleuraError
 Grey = NDArray[np.float32]
 SMALLEST_SIDE = 64
 MOST_PIXELS = 100_000_000
-NETWORK_SIDE = 256
 
 
 class UnusableFile(PleuraError):
@@ -51,19 +50,35 @@ class Orientation:
 
 
 @dataclass(frozen=True)
+class View:
+    """The square that a network sees. In colour, any picture is accepted, radiograph or not."""
+
+    side: int = 256
+    colour: bool = False
+
+
+GREY = View()
+
+
+@dataclass(frozen=True)
 class Film:
     grey: Grey  # upright and full size, from 0 (air) to 1 (bone)
     orientation: Orientation = field(default_factory=Orientation)
     header: Dataset | None = None  # without its pixels
     notes: tuple[str, ...] = ()
+    rgb: Grey | None = None  # (3, rows, columns), of a picture that was read in colour
 
-    def small(self) -> Grey:
-        """The square that the networks see."""
-        return resample(self.grey, NETWORK_SIDE, NETWORK_SIDE)
+    def small(self, view: View = GREY) -> Grey:
+        """(side, side), or (3, side, side) in colour."""
+        if not view.colour:
+            return resample(self.grey, view.side, view.side)
+        return np.stack(
+            [resample(plane, view.side, view.side) for plane in ([self.grey] * 3 if self.rgb is None else self.rgb)]
+        )
 
-    def small_mask(self, stored: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    def small_mask(self, stored: NDArray[np.bool_], view: View) -> NDArray[np.uint8]:
         """A mask on the same square, with 255 for a pixel that is wholly inside."""
-        return resample(self.orientation.upright(stored).view(np.uint8) * np.uint8(255), NETWORK_SIDE, NETWORK_SIDE)
+        return resample(self.orientation.upright(stored).view(np.uint8) * np.uint8(255), view.side, view.side)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

@@ -11,7 +11,9 @@ _RADIOGRAPHS = {uid.ComputedRadiographyImageStorage, uid.DigitalXRayImageStorage
 _CHEST = re.compile("CHEST|THORA[XC](?!IC ?SPINE|OLUMBAR)|TORA[XC]|LUNG|HEART|RIB|CXR|POUMON|PULMO|胸")
 _SIDE_VIEWS = {"LL", "RL", "LLO", "RLO", "LAT", "LATERAL", "LAO", "RAO", "LPO", "RPO"}
 _LATERAL_CODES = {"399173006", "399198007", "399067008"}  # SNOMED CT: left lateral, right lateral, lateral
-_PLACEHOLDER_ID = re.compile(r"(anon\w{0,6}|unknown|none|null|n/?a|no[ _]?id|removed|test|patient|[0x?*_ -]*)", re.I)
+_PLACEHOLDER_ID = re.compile(
+    r"(anon(ymous|ymi[sz]ed|yme?)?|unknown|none|null|n/?a|no[ _]?id|removed|test|patient|[0x?*_ -]*)", re.I
+)
 
 
 def text(header: Dataset, keyword: str) -> str:

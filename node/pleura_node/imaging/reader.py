@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 from pydicom import Dataset
 
 from pleura_node.imaging import decoding, header
-from pleura_node.imaging.film import MOST_PIXELS, Film, Orientation, UnusableFile, check_size
+from pleura_node.imaging.film import GREY, MOST_PIXELS, Film, Orientation, UnusableFile, View, check_size
 from pleura_node.imaging.greyscale import grey_levels
 from pleura_shared.errors import PleuraError
 
@@ -31,7 +32,7 @@ Image.MAX_IMAGE_PIXELS = MOST_PIXELS
 warnings.filterwarnings("ignore", module="pydicom|highdicom")  # their warnings quote header values, such as names
 
 
-def find_files(folder: Path, skip: Path | None = None) -> list[Path]:
+def find_files(folder: Path, skip: Callable[[Path], bool] = lambda _: False) -> list[Path]:
     """Every file below `folder`, in order. A folder that cannot be listed is returned as if it were a file."""
     if not folder.is_dir():
         raise PleuraError(f"{folder} is not a folder.")
@@ -45,10 +46,10 @@ def find_files(folder: Path, skip: Path | None = None) -> list[Path]:
             except OSError:
                 yield path
                 return
-            for child in children:
+            for child in filterfalse(skip, children):
                 yield from walk(child, above | {real})
 
-    return list(walk(folder, frozenset([skip.resolve()] if skip else [])))
+    return list(walk(folder, frozenset()))
 
 
 def without_suffix(name: str) -> str:
@@ -56,7 +57,7 @@ def without_suffix(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(_IMAGE_SUFFIXES) else name
 
 
-def read_film(path: Path) -> Film:
+def read_film(path: Path, view: View = GREY) -> Film:
     """Raises `UnusableFile`, with the reason, for anything but a readable frontal chest."""
     try:
         if not path.is_file():
@@ -68,7 +69,7 @@ def read_film(path: Path) -> Film:
         if decoding.is_dicom(start):
             return _read_dicom(path)
         if start.startswith(_PICTURE_SIGNATURES):
-            return _read_picture(path)
+            return _read_picture(path, view.colour)
         raise UnusableFile("not a DICOM, PNG or JPEG file")
     except UnusableFile:
         raise
@@ -89,11 +90,14 @@ def _read_dicom(path: Path) -> Film:
     return Film(orientation.upright(grey), orientation, dataset, tuple(notes))
 
 
-def _read_picture(path: Path) -> Film:
+def _read_picture(path: Path, colour: bool) -> Film:
     with Image.open(path, formats=("PNG", "JPEG")) as picture:
         check_size(picture.height, picture.width)
         orientation = _EXIF_TURNS.get(picture.getexif().get(_EXIF_ORIENTATION, 1), Orientation())
         pixels = np.asarray(picture if picture.mode in ("L", "I", "I;16") else picture.convert("RGB"))
+    if pixels.ndim == 3 and colour:
+        rgb = np.stack([orientation.upright(pixels[..., channel]) for channel in range(3)]) / np.float32(255)
+        return Film(rgb.mean(0), orientation, rgb=rgb)
     if pixels.ndim == 3:
         pixels = decoding.one_channel(pixels)
     window = Dataset()

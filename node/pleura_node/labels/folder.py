@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from pleura_node.imaging import header
-from pleura_node.imaging.film import Film, Grey
+from pleura_node.imaging.film import GREY, Film, Grey, View
 from pleura_node.imaging.reader import find_files, read_film, without_suffix
-from pleura_node.labels.masks import BadLabel, read_png_mask, read_seg, seg_index
+from pleura_node.labels.masks import BadLabel, mask_id, read_mask, read_seg, seg_index
 from pleura_node.labels.patients import fold, read_patients
+from pleura_node.outputs import is_results_folder
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
 from pleura_shared.phantom import STRUCTURES
@@ -29,8 +29,7 @@ class LabelledFilm:
     header_patient: str | None
 
     def example(self) -> Example:
-        masks = {structure: torch.from_numpy(mask) / 255 for structure, mask in self.masks.items()}
-        return Example(torch.from_numpy(self.image)[None], masks)
+        return Example.of(self.image, self.masks)
 
 
 class LabelledFolder:
@@ -50,8 +49,8 @@ class LabelledFolder:
         if images is None:
             raise PleuraError(f"{root} has no images/ folder. Put the films there, and masks in lungs/ or heart/.")
         self._table = next((child for child in children if fold(child.name) == "patients.csv"), None)
-        for path in find_files(images):
-            if not _is_litter(path) and not self._add_seg(path):
+        for path in find_files(images, skip=_is_litter):
+            if not self._add_seg(path):
                 self._add_image(without_suffix(path.relative_to(images).as_posix()), path)
         for child in children:
             if child != images:
@@ -63,14 +62,14 @@ class LabelledFolder:
     def structures(self) -> tuple[str, ...]:
         return tuple(sorted(self._structures))
 
-    def read(self, image_id: str) -> LabelledFilm:
+    def read(self, image_id: str, view: View = GREY) -> LabelledFilm:
         """Raises `UnusableFile` if the film or one of its labels is bad."""
-        film = read_film(self.images[image_id])
+        film = read_film(self.images[image_id], view)
         masks = {name: mask for name, mask in self._seg_masks(film).items() if name in self._structures}
-        masks |= {name: read_png_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
-        small = {structure: film.small_mask(mask) for structure, mask in masks.items()}
+        masks |= {name: read_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
+        small = {structure: film.small_mask(mask, view) for structure, mask in masks.items()}
         patient = header.patient(film.header) if film.header else None
-        return LabelledFilm(image_id, film.small(), small, patient)
+        return LabelledFilm(image_id, film.small(view), small, patient)
 
     def listed_patients(self) -> tuple[dict[str, str], list[str]]:
         """Each film's patient according to `patients.csv`, and the rows that name no film."""
@@ -98,11 +97,10 @@ class LabelledFolder:
         return True
 
     def _add_labels(self, child: Path) -> None:
-        for path in find_files(child) if child.is_dir() else [child]:
-            if _is_litter(path) or self._add_seg(path) or path == child:
+        for path in find_files(child, skip=_is_litter) if child.is_dir() else [child]:
+            if self._add_seg(path) or path == child:
                 continue
-            name = path.relative_to(child).as_posix()
-            if path.suffix.lower() != ".png" or not (image_id := self._find(name[:-4])):
+            if not (image_id := self._find(mask_id(path.relative_to(child).as_posix()))):
                 self.orphans.append(path)
                 continue
             structure = check_name(fold(child.name), "structure")
@@ -125,4 +123,8 @@ class LabelledFolder:
 
 
 def _is_litter(path: Path) -> bool:
-    return path.name.startswith(".") or path.name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
+    return (
+        path.name.startswith(".")
+        or path.name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
+        or is_results_folder(path)
+    )

@@ -1,8 +1,13 @@
-"""Reading a label: a PNG mask, or the segments of a DICOM SEG."""
+"""Reading a label: a PNG, NRRD or NIfTI mask, or the segments of a DICOM SEG."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import cv2
 import highdicom
+import nibabel
+import nrrd
 import numpy as np
 import pydicom
 from numpy.typing import NDArray
@@ -13,6 +18,7 @@ from pleura_node.imaging.film import UnusableFile
 from pleura_node.labels.patients import fold
 
 Mask = NDArray[np.bool_]
+MASK_SUFFIXES = (".png", ".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
 # SNOMED CT: right lung, left lung, lung, both lungs; heart
 _CODES = {"3341006": "lungs", "44029006": "lungs", "39607008": "lungs", "74101002": "lungs", "80891009": "heart"}
 _LUNG_LABELS = {"lung", "left lung", "right lung", "lung left", "lung right"}
@@ -22,25 +28,62 @@ class BadLabel(UnusableFile):
     """The film can be read, but its label cannot."""
 
 
-def read_png_mask(path: Path, shape: tuple[int, ...]) -> Mask:
+def mask_id(name: str) -> str:
+    """The id of the film that a mask file is named after, or "" if it is no mask file."""
+    return next((name[: -len(suffix)] for suffix in MASK_SUFFIXES if name.lower().endswith(suffix)), "")
+
+
+def read_mask(path: Path, shape: tuple[int, ...]) -> Mask:
     """Zero is outside and one other value inside. A smoothed edge between them is cut halfway."""
     name = f"its mask in {path.parent.name}/"
+
+    def check(*sizes: int) -> None:
+        """Before any pixel is read. Columns come first, and axes of length 1 do not count."""
+        if (found := tuple(size for size in sizes if size != 1)) != shape[::-1]:
+            raise BadLabel(f"{name} is {' by '.join(map(str, found))} pixels, and the film is {shape[1]} by {shape[0]}")
+
     try:
-        with Image.open(path, formats=("PNG",)) as picture:
-            if picture.size != shape[::-1]:
-                sizes = f"{picture.width} by {picture.height} pixels, and the film is {shape[1]} by {shape[0]}"
-                raise BadLabel(f"{name} is {sizes}")
-            pixels = np.asarray(picture)
-            if pixels.ndim == 3:
-                colour = np.asarray(picture.convert("RGBA"))
-                pixels = colour[..., :3].max(2) * (colour[..., 3] > 0)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BadLabel(f"{name} is not a readable PNG") from error
-    if not (inside := pixels.max()):
+        pixels = {".png": _png, ".nrrd": _nrrd}.get(path.suffix.lower(), _nifti)(path, check)
+    except BadLabel:
+        raise
+    except Exception as error:  # each reader raises its own kinds
+        raise BadLabel(f"{name} is damaged, or not what its name says ({type(error).__name__})") from error
+    if not (inside := pixels.max()) > 0:
         raise BadLabel(f"{name} is empty; delete it if the film is not labelled")
-    if np.count_nonzero((pixels > 0) & (pixels < inside)) > 0.25 * np.count_nonzero(pixels == inside):
-        raise BadLabel(f"{name} has values other than 0 and {inside}; give each structure its own mask")
+    between = (pixels != 0) & (pixels != inside)
+    if between.any() and (stray := _away_from_edges(between, pixels > inside / 2)).any():
+        raise BadLabel(
+            f"{name} has stray values, such as {pixels[stray][0]} beside 0 and {inside}; use one label a file"
+        )
     return np.asarray(pixels > inside / 2)
+
+
+def _away_from_edges(between: Mask, mask: Mask) -> Mask:
+    """In-between values that smoothing could not have left."""
+    reach = 2 * max(3, max(mask.shape) // 100) + 1
+    edge = cv2.morphologyEx(np.ascontiguousarray(mask, np.uint8), cv2.MORPH_GRADIENT, np.ones((reach, reach), np.uint8))
+    return between & (edge == 0)
+
+
+def _png(path: Path, check: Callable[..., None]) -> NDArray:
+    with Image.open(path, formats=("PNG",)) as picture:
+        check(*picture.size)
+        if (pixels := np.asarray(picture)).ndim == 2:
+            return pixels
+        colour = np.asarray(picture.convert("RGBA"))
+    return colour[..., :3].max(2) * (colour[..., 3] > 0)
+
+
+def _nrrd(path: Path, check: Callable[..., None]) -> NDArray:
+    check(*nrrd.read_header(str(path))["sizes"])
+    return nrrd.read(str(path))[0].squeeze().T
+
+
+def _nifti(path: Path, check: Callable[..., None]) -> NDArray:
+    """The affine is not applied: tools built on ITK keep the order of the film's own pixels."""
+    image: Any = nibabel.load(path)
+    check(*image.shape)
+    return np.asarray(image.dataobj).squeeze().T
 
 
 def seg_index(path: Path) -> tuple[list[str], set[str]] | None:

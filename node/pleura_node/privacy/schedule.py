@@ -39,13 +39,10 @@ class Schedule:
         start = time.monotonic()
         try:
             yield
-        finally:
-            while time.monotonic() - start > seconds:
-                log.warning(
-                    "A step overran its %.1f s slot, so it waits for a doubled one. Is the machine busy?", seconds
-                )
-                seconds *= 2
-            time.sleep(max(0, start + seconds - time.monotonic()))
+        except Exception:  # but an interrupt sends nothing, so it need not wait
+            _wait_out(start, seconds)
+            raise
+        _wait_out(start, seconds)
 
     def _seconds_per_patient(self, objective: Objective) -> float:
         """Timed on phantoms before each step, to follow the machine's load. The slower of the last two counts."""
@@ -56,3 +53,10 @@ class Schedule:
         deque(clipped_gradients(objective, self._phantoms), maxlen=0)
         recent.append((time.monotonic() - start) / len(self._phantoms))
         return max(recent)
+
+
+def _wait_out(start: float, seconds: float) -> None:
+    while time.monotonic() - start > seconds:
+        log.warning("A step overran its %.1f s slot, so it waits for a doubled one. Is the machine busy?", seconds)
+        seconds *= 2
+    time.sleep(max(0, start + seconds - time.monotonic()))

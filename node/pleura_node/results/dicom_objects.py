@@ -45,7 +45,9 @@ def source_header(film: Film) -> Dataset:
 
 
 def segmentation(film: Film, source: Dataset, masks: dict[str, Mask]) -> hd.seg.Segmentation:
-    segments = dict(zip(("right lung", "left lung"), right_and_left(masks["lungs"]), strict=True))
+    segments = (
+        dict(zip(("right lung", "left lung"), right_and_left(masks["lungs"]), strict=True)) if "lungs" in masks else {}
+    )
     segments |= {name: mask for name, mask in masks.items() if name != "lungs"}
     algorithm = hd.AlgorithmIdentificationSequence(
         "pleura", Code("123110", "DCM", "Artificial Intelligence"), __version__

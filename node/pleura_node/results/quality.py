@@ -30,6 +30,8 @@ class Verdict:
 def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
     """Raises `UnusableFile` if the image shows no chest."""
     found = predictor(image)
+    if predictor.card.recipe:  # TVGTANet alone knows nothing of chests, and its maps are not probabilities
+        return Verdict(found, ["this model has no automatic checks"])
     doubts = _doubts(image, found)
     if doubts:
         negative = predictor(1 - image)
@@ -39,6 +41,10 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
         if _likeness(image, found) < _NOT_A_CHEST:
             raise UnusableFile("it does not look like an upright frontal chest: no lungs were found")
     return Verdict(found, doubts)
+
+
+def is_trustworthy(image: Grey, found: dict[str, Prediction]) -> bool:
+    return not _doubts(image, found)
 
 
 def _likeness(image: Grey, found: dict[str, Prediction]) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from pleura_node.imaging.film import Film, UnusableFile
 from pleura_node.imaging.header import text
 from pleura_node.imaging.reader import find_files, read_film
-from pleura_node.outputs import claim_folder, flat_name, to_png
+from pleura_node.outputs import RESULTS_MARKER, claim_folder, flat_name, is_results_folder, to_png
 from pleura_node.parallel import in_parallel
 from pleura_node.prediction import Predictor
 from pleura_node.results import dicom_objects
@@ -28,11 +28,11 @@ Outputs = dict[str, tuple[str, bytes]]  # by column: a path with a place for the
 
 def segment_folder(folder: Path, out: Path, model: Path | None = None) -> list[Row]:
     """Every file gets a row. One that cannot be segmented gets the reason, and the run goes on."""
-    files = find_files(folder, skip=None if out.resolve() == folder.resolve() else out)
+    files = find_files(folder, skip=is_results_folder)
     if not files:
         raise PleuraError(f"{folder} holds no files.")
     predictor = Predictor.load(model)
-    claim_folder(out, ".pleura-results", _CONTENTS, folder)
+    claim_folder(out, RESULTS_MARKER, _CONTENTS, folder)
     rows = list(track(in_parallel(partial(_segment_file, predictor, folder, out), files), "Segmenting", len(files)))
     _note_repeated_uids(rows)
     write_atomically(out / "results.csv", to_csv(rows, predictor.card.structures))
@@ -43,8 +43,8 @@ def segment_folder(folder: Path, out: Path, model: Path | None = None) -> list[R
 def _segment_file(predictor: Predictor, folder: Path, out: Path, path: Path) -> Row:
     file = path.relative_to(folder).as_posix()
     try:
-        film = read_film(path)
-        verdict = predict_and_judge(predictor, film.small())
+        film = read_film(path, predictor.view)
+        verdict = predict_and_judge(predictor, film.small(predictor.view))
     except UnusableFile as reason:
         return Row(file, "skipped", [str(reason)])
 

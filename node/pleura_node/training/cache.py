@@ -6,7 +6,6 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
-import torch
 
 from pleura_node.labels.folder import LabelledFolder
 from pleura_node.training.example import Example
@@ -26,8 +25,7 @@ class CachedFilm:
 
     def load(self) -> Example:
         with np.load(self.path) as stored:
-            masks = {name: torch.from_numpy(stored[_MASK + name]) / 255 for name in self.structures}
-            return Example(torch.from_numpy(stored["image"]).float()[None], masks)
+            return Example.of(stored["image"], {name: stored[_MASK + name] for name in self.structures})
 
 
 class FilmCache:

@@ -15,8 +15,14 @@ from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
 
 @dataclass(frozen=True)
 class Example:
-    image: Tensor  # (1, 256, 256), from 0 to 1
-    masks: dict[str, Tensor]  # (256, 256), from 0 to 1; a structure that is absent is unlabelled
+    image: Tensor  # (channels, side, side), from 0 to 1
+    masks: dict[str, Tensor]  # (side, side), from 0 to 1; a structure that is absent is unlabelled
+
+    @classmethod
+    def of(cls, image: np.ndarray, masks: dict[str, np.ndarray]) -> Self:
+        """From a film's `small()`, and masks from 0 to 255."""
+        shares = {structure: torch.from_numpy(mask) / 255 for structure, mask in masks.items()}
+        return cls(torch.from_numpy(image).float().view(-1, *image.shape[-2:]), shares)
 
     @classmethod
     def phantom(cls, seed: int) -> Self:
@@ -28,7 +34,7 @@ class Example:
     def planes(self, structures: tuple[str, ...]) -> Tensor:
         """The image and then each structure's mask, blank where there is none."""
         blank = torch.zeros_like(self.image[0])
-        return torch.stack([self.image[0], *(self.masks.get(name, blank) for name in structures)])
+        return torch.stack([*self.image, *(self.masks.get(name, blank) for name in structures)])
 
     def labelled(self, structures: tuple[str, ...]) -> Tensor:
         return torch.tensor([float(name in self.masks) for name in structures])

@@ -14,6 +14,7 @@ from pleura_shared.losses import discriminator_loss, look_loss, supervised_loss
 from pleura_shared.networks import CoDAFew
 from pleura_shared.weights import flatten
 
+SCARCE = 2.0  # the weight of a structure other than the lungs, for fewer sites label it
 TRANSLATED = 0.5
 RECONSTRUCTION = 1.0
 ADVERSARIAL = 0.005  # a discriminator trained under noise is a weak teacher
@@ -36,9 +37,10 @@ class Objective:
     def __init__(self, network: CoDAFew, structures: tuple[str, ...], site: int, *, translating: bool) -> None:
         self.network, self.structures, self.site, self.translating = network, structures, site, translating
         self.others = [other for other in range(len(network.looks)) if other != site] or [site]
+        self._weights = torch.tensor([1.0 if name == "lungs" else SCARCE for name in structures])
         look = network.look(site)
         segmentation = _parameters(network.content, network.segmenter, network.heads)
-        self._generating = [Group(segmentation, 0.7 if translating else 0.94, threshold=0.1, rate=0.12)]
+        self._generating = [Group(segmentation, 0.7 if translating else 0.94, threshold=0.1, rate=0.25)]
         self._judging = [Group([look.style], 0.06, threshold=0.6, rate=0.12)]
         if translating:
             judges = _parameters(network.discriminator, *(network.look(i).head for i in range(len(network.looks))))
@@ -58,12 +60,15 @@ class Objective:
         """What the generator and segmenter minimise, and what the discriminator and this site's look do."""
         network, here, there = self.network, self.site, self.others[seed % len(self.others)]
         device = network.look(here).style.device
-        planes, labelled = example.planes(self.structures), example.labelled(self.structures).to(device)
+        planes, weights = (
+            example.planes(self.structures),
+            (example.labelled(self.structures) * self._weights).to(device),
+        )
         plain, varied = planes[None].to(device), augment(planes, seed)[None].to(device)
         film = plain[:, :1]
 
         style, real_feature = network.style(film), network.discriminator(film).detach().mean((2, 3))
-        supervised = supervised_loss(network(varied[:, :1]), varied[:, 1:], labelled)
+        supervised = supervised_loss(network(varied[:, :1]), varied[:, 1:], weights, robust=True)
         own_look = look_loss(network, here, style, real_feature)
         if not self.translating:
             return supervised, own_look
@@ -76,7 +81,7 @@ class Objective:
         scores = network.look(here).head(features[:1]) + network.look(there).head(features[1:])
         wanted = torch.cat([real_feature, network.look(there).mean_feature[None]])
         generator = (
-            TRANSLATED * supervised_loss(network(translated), plain[:, 1:], labelled)
+            TRANSLATED * supervised_loss(network(translated), plain[:, 1:], weights, robust=True)
             + RECONSTRUCTION * (rebuilt - film).abs().mean()
             - ADVERSARIAL * scores.mean() / 2
             + FEATURE_MATCHING * (features.mean((2, 3)) - wanted).abs().mean(1).sum()
