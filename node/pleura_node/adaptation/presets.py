@@ -16,5 +16,7 @@ class Preset:
 
 
 DEFAULT = Preset("default", View(), clip_side=320, anchors=256, doubts_clip=True, classifier_share=0.5)
-PAPER = Preset("paper", View(400, colour=True), clip_side=1008, anchors=None, doubts_clip=False, classifier_share=0.5)
+PAPER = Preset(
+    "paper", View(400, colour=True), clip_side=1008, anchors=None, doubts_clip=False, classifier_share=1 / 14
+)
 PRESETS = {preset.name: preset for preset in (DEFAULT, PAPER)}
