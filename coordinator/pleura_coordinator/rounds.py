@@ -18,7 +18,7 @@ from pleura_shared.wire import REASONS, Acceptance, Charge, Code, Offer, Refusal
 GRACE_SECONDS = 20  # for sites beyond the quorum to come online, at the start or after a restart
 DEADLINE_SECONDS = 3600  # for a site beyond the quorum that is online but silent
 TRANSLATING_EVERY = 3  # the translator triples a round's cost, and needs fewer steps than the segmenter
-_TICK = 0.05
+_TICK = 0.1
 _PASSING = (Code.PAUSED, Code.FAILED)
 log = logging.getLogger(__name__)
 

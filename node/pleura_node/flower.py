@@ -31,7 +31,7 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.identity import Address, PrivateKey, own_key, sign
 
 _HEARTBEAT_EVERY, _HEARTBEAT_PROMISED = 3.0, 10.0  # Flower accepts no shorter promise
-_POLL_BUSY, _POLL_IDLE, _RETRY = 0.1, 0.5, 2.0
+_POLL_SOONEST, _POLL_LATEST, _RETRY = 0.1, 1.0, 2.0
 log = logging.getLogger(__name__)
 
 
@@ -72,7 +72,8 @@ class Link:
                     if self._answer_one(node):
                         last_message = time.monotonic()
                     last_fault = ""
-                    time.sleep(_POLL_BUSY if time.monotonic() - last_message < 60 else _POLL_IDLE)
+                    # The site that answered last is the slowest, so it is the one that must not dawdle.
+                    time.sleep(min(_POLL_LATEST, max(_POLL_SOONEST, (time.monotonic() - last_message) / 3)))
                 except PleuraError:
                     raise
                 except Exception as error:
