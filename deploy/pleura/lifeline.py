@@ -1,9 +1,14 @@
-"""Lets a simulation's processes end with their parent, even if it is killed."""
+"""What ties a simulation's processes to their parent. They end with it, even if it is killed."""
 
 import os
 import threading
 
-LIFELINE_VARIABLE = "PLEURA_STOP_WITH_STDIN"
+LIFELINE_VARIABLE = "PLEURA_SIMULATION"
+HURRIED, SCHEDULED = "hurried", "scheduled"
+
+
+def in_a_hurry() -> bool:
+    return os.environ.get(LIFELINE_VARIABLE) == HURRIED
 
 
 def hold_lifeline() -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pleura.lifeline import LIFELINE_VARIABLE
+from pleura.lifeline import HURRIED, LIFELINE_VARIABLE, SCHEDULED
 from pleura_coordinator.admin import invite
 from pleura_coordinator.home import CoordinatorHome
 from pleura_coordinator.launch import launch, load_start
@@ -26,12 +26,11 @@ from pleura_shared.wire import ROUNDS
 class _Process:
     """A pleura command that ends when this process does, however that happens."""
 
-    def __init__(self, name: str, arguments: list[str], scratch: Path, token: str) -> None:
+    def __init__(self, name: str, arguments: list[str], environment: dict[str, str]) -> None:
         self.name = name
-        environment = {FOLDER_VARIABLE: str(scratch / "witness"), LIFELINE_VARIABLE: "1", "no_proxy": "127.0.0.1"}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "pleura", *arguments],
-            env=os.environ | environment | {"PLEURA_INVITE": token},  # other users can read a command line
+            env=os.environ | environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -64,9 +63,13 @@ def simulate(
     rounds: int = ROUNDS,
     start: Path | None = None,
     translator: bool = True,
+    schedule: bool = False,
     one_film_per_patient: bool = False,
 ) -> None:
-    """Each labelled folder is a site, named after the folder."""
+    """Each labelled folder is a site, named after the folder.
+
+    Nobody outside can time the replies, so they wait for their slots only with `schedule`. The model is the same.
+    """
     sites = _site_names(folders)
     check_settings(rounds, epsilon)
     load_start(start)
@@ -75,9 +78,11 @@ def simulate(
     with tempfile.TemporaryDirectory(prefix="pleura-") as temporary, ExitStack() as running:
         scratch, processes = Path(temporary), []
         home = scratch / "coordinator"
+        environment = {FOLDER_VARIABLE: str(scratch / "witness"), "no_proxy": "127.0.0.1"}
+        environment[LIFELINE_VARIABLE] = SCHEDULED if schedule else HURRIED
 
         def begin(name: str, *arguments: str, token: str = "") -> None:
-            processes.append(_Process(name, list(arguments), scratch, token))
+            processes.append(_Process(name, list(arguments), environment | {"PLEURA_INVITE": token}))
             running.callback(processes[-1].stop)
 
         def check() -> None:

@@ -6,6 +6,7 @@ or an `Update`, whose fields are listed in `pleura_shared.wire`. Each is in the 
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from pleura_node.privacy.events import Account, Charged, Recovered, Sent
 from pleura_node.privacy.ledger import Book, Ledger
@@ -28,8 +29,9 @@ class _Refuse(Exception):
 
 
 class Boundary:
-    def __init__(self, ledger: Ledger, patients: Sequence[Patient]) -> None:
-        self._ledger, self._patients, self._schedule = ledger, patients, Schedule()
+    def __init__(self, ledger: Ledger, patients: Sequence[Patient], schedule: Schedule | None) -> None:
+        """Only a simulation, whose coordinator holds the films anyway, may go without a schedule."""
+        self._ledger, self._patients, self._schedule = ledger, patients, schedule
 
     def answer(self, body: bytes) -> bytes:
         """Raises only if the ledger fails, and then nothing is sent."""
@@ -73,7 +75,7 @@ class Boundary:
 
         assert run.charge
         count = run.charge.noised_patients
-        with self._schedule.slot(objective, plan, count):
+        with self._schedule.slot(objective, plan, count) if self._schedule else nullcontext():
             private_step(objective, self._patients, plan, count)
         trained = weights.encode(weights.flatten(objective.network.parameters()))
 

@@ -14,6 +14,7 @@ from pleura_node.labels.folder import LabelledFolder
 from pleura_node.labels.patients import fold
 from pleura_node.privacy.events import DEFAULT_BUDGET, DEFAULT_CAP, Enrolled, Limits
 from pleura_node.privacy.ledger import Ledger
+from pleura_node.privacy.schedule import Schedule
 from pleura_node.training.cohort import load_cohort
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import private_folder, write_atomically
@@ -34,8 +35,12 @@ def join(
     cap: float | None = None,
     structures: list[str] | None = None,
     one_film_per_patient: bool = False,
+    in_a_hurry: bool = False,
 ) -> None:
-    """`budget`, `cap` and `structures` are stored at the first join. Later joins can lower a limit, never raise it."""
+    """`budget`, `cap` and `structures` are stored at the first join. Later joins can lower a limit, never raise it.
+
+    A simulation is `in_a_hurry`: replies do not wait for their slots. That is ignored unless it is all on loopback.
+    """
     node = NodeHome(home)
     invite = _unused_invite(node, check_name(site, "site"), token)
     limits = Limits(budget=DEFAULT_BUDGET if budget is None else budget, cap=DEFAULT_CAP if cap is None else cap)
@@ -66,8 +71,11 @@ def join(
         ledger, membership = node.ledger(), node.membership()
         assert membership
         torch.set_num_threads(1)  # patients run side by side instead, which is faster for so small a network
+        schedule = None if in_a_hurry and membership.coordinator.host == "127.0.0.1" else Schedule()
         with ledger.sole_spender():
-            Link(node, membership.coordinator, Boundary(ledger, cohort.patients()).answer).serve(_has_left(ledger))
+            Link(node, membership.coordinator, Boundary(ledger, cohort.patients(), schedule).answer).serve(
+                _has_left(ledger)
+            )
         say("This site has left the federation.")
 
 

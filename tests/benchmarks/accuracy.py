@@ -102,7 +102,7 @@ def plot(scores, path):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("--jobs", type=int, default=3, help="runs at once; a run idles while it waits to reply")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     options = parser.parse_args()
     cxr, work = options.data / "cxr", options.work
     work.mkdir(parents=True, exist_ok=True)

@@ -8,11 +8,14 @@ from common import arguments, jaccard, pleura
 
 
 def main():
-    options = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--schedule", action="store_true", help="replies wait for their slots, as at real sites")
+    options = parser.parse_args()
     cxr, work = options.data / "cxr", options.work
     site, five, federated, local = (work / name for name in ("site", "five", "fed.safetensors", "local.safetensors"))
     sources = [cxr / name for name in ("wingspan", "openist", "shenzhen")]
-    print(f"simulate: {pleura('simulate', *sources, '--epsilon', 1, '--out', federated):.0f} s", flush=True)
+    seconds = pleura("simulate", *sources, "--epsilon", 1, "--out", federated, *["--schedule"] * options.schedule)
+    print(f"simulate: {seconds:.0f} s", flush=True)
 
     subprocess.run([sys.executable, options.data / "tools" / "as_dicom.py", cxr / "montgomery", site], check=True)
     for folder in ("images", "lungs"):

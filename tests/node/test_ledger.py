@@ -6,7 +6,8 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +17,6 @@ from pleura_node.home import NodeHome
 from pleura_node.join import keep_policy
 from pleura_node.privacy.events import Limits
 from pleura_node.privacy.ledger import Book, Ledger, LedgerError
-from pleura_node.privacy.schedule import Schedule
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
@@ -25,8 +25,7 @@ from support import plan_of, round_of
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
-    monkeypatch.setattr(Schedule, "slot", lambda *_: nullcontext())
+def home(tmp_path):
     (tmp_path / "home").mkdir()
     Ledger.create(tmp_path / "home" / "ledger.sqlite", "north", ("lungs",), Limits(budget=2.5))
     return tmp_path / "home"
@@ -35,7 +34,7 @@ def home(tmp_path, monkeypatch):
 def ask(home, instruction, patients=()):
     """Each call is a freshly started node."""
     return REPLY.validate_json(
-        Boundary(NodeHome(home).ledger(), patients).answer(instruction.model_dump_json().encode())
+        Boundary(NodeHome(home).ledger(), patients, None).answer(instruction.model_dump_json().encode())
     )
 
 
@@ -72,6 +71,20 @@ def test_a_pause_stops_even_the_round_in_progress(home, monkeypatch):
     monkeypatch.setattr(boundary, "private_step", lambda *_: officer.switch(home, "paused"))
     assert ask(home, round_of(plan_of())) == Refusal(code=Code.PAUSED)
     assert officer.status(home)["runs"][0]["rounds_sent"] == 0
+
+
+def test_a_reply_is_recorded_only_after_its_slot_has_ended(home):
+    sent_by_then = []
+
+    @contextmanager
+    def slot(*_):
+        yield
+        sent_by_then.append(officer.status(home)["runs"][0]["rounds_sent"])
+
+    Boundary(NodeHome(home).ledger(), [], SimpleNamespace(slot=slot)).answer(
+        round_of(plan_of()).model_dump_json().encode()
+    )
+    assert (sent_by_then, officer.status(home)["runs"][0]["rounds_sent"]) == ([0], 1)
 
 
 def test_an_undeclared_structures_masks_are_not_used(home, monkeypatch):

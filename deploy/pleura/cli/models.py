@@ -148,6 +148,7 @@ def simulate(
     rounds: Rounds = ROUNDS,
     model: ModelIn = None,
     translator: Translator = True,
+    schedule: Annotated[bool, typer.Option(help="Hold each reply until its slot ends, as a real site does.")] = False,
     one_film_per_patient: OneFilm = False,
 ) -> None:
     """Run a real federation on this machine, with temporary ledgers."""
@@ -161,6 +162,7 @@ def simulate(
         rounds=rounds,
         start=model,
         translator=translator,
+        schedule=schedule,
         one_film_per_patient=one_film_per_patient,
     )
     show([f"Wrote {out}.", *read_card(out).privacy_statement()])

@@ -9,6 +9,7 @@ import typer
 from platformdirs import user_data_path
 
 from pleura.cli.options import Home, Json, Labelled, OneFilm, group, show, show_json
+from pleura.lifeline import in_a_hurry
 from pleura_shared.errors import PleuraError
 
 app = group("Take part in a federation as a hospital.")
@@ -43,6 +44,7 @@ def join(
             cap=cap,
             structures=structures.strip(", ").split(",") if structures else None,
             one_film_per_patient=one_film_per_patient,
+            in_a_hurry=in_a_hurry(),
         )
 
 
