@@ -68,6 +68,7 @@ def one_draw(model, folder, structure, count, with_unlabelled, seed):
 
 def accuracy(options):
     model = Model.load(options.model)
+    np.set_printoptions(suppress=True)
     print("case: unadapted, tuned, final, TVGTANet alone, fusion's gain; then each draw's gain")
     for site, structure, count, with_unlabelled in CASES[options.first : options.last]:
         folder = LabelledFolder(options.data / "cxr" / site)
