@@ -17,7 +17,9 @@ from pleura_shared.wire import DELTA, ROUNDS
 
 MOMENTUM = 0.5
 AVERAGING = 0.8  # the paper's 0.999 would leave a run of 24 rounds at its starting weights
-_TUNED_SIGNAL = 110.0  # the `_signal` at which the sites' step sizes are right as they are
+# A run's signal-to-noise ratio, were all patients to agree. The sites' step sizes suit the first. Below the second
+# there is little to learn, so the steps shrink fast enough that the noise in the model falls too.
+_TUNED_SIGNAL, _FAINT_SIGNAL = 110.0, 50.0
 
 
 class Aggregator:
@@ -39,8 +41,7 @@ class Aggregator:
             vote = _vote(noised_patients[site]) * self._trained_by(site)
             total += vote * (weights - self.weights)
             votes += vote
-        pace = min(2, (self._signal([noised_patients[site] for site in updates]) / _TUNED_SIGNAL) ** 0.75)
-        pace *= min(1, ROUNDS / self._plan.rounds)  # more rounds cover the same distance in shorter steps
+        pace = self._pace([noised_patients[site] for site in updates])
         step = total / votes.clamp(min=1e-9)
         self._velocity.lerp_(step, 1 - MOMENTUM)
         self.weights = self.weights + torch.where(self._is_look, step, pace * self._velocity)
@@ -72,11 +73,12 @@ class Aggregator:
         tensors = safetensors.torch.load(path.read_bytes())
         self.weights, self._average, self._velocity = tensors["weights"], tensors["average"], tensors["velocity"]
 
-    def _signal(self, patients: list[int]) -> float:
-        """The whole run's signal-to-noise ratio if all patients agreed. A noisier run takes shorter steps."""
+    def _pace(self, patients: list[int]) -> float:
+        """A noisier run takes shorter steps, and so does one with more rounds in which to cover the distance."""
         plan = self._plan
         noise = math.hypot(*(_vote(count) / count for count in patients)) / sum(map(_vote, patients))
-        return plan.sample_rate * math.sqrt(plan.rounds) / (plan.noise_multiplier * noise)
+        signal = plan.sample_rate * math.sqrt(plan.rounds) / (plan.noise_multiplier * noise)
+        return min(2, (signal / _TUNED_SIGNAL) ** 0.75) * min(1, signal / _FAINT_SIGNAL) * min(1, ROUNDS / plan.rounds)
 
     def _trained_by(self, site: str) -> Tensor:
         """A look belongs to its site, and a structure's head to the sites that label it."""

@@ -48,7 +48,7 @@ def measure(masks: dict[str, Mask]) -> Widths | None:
     return Widths(Span.of(masks["heart"]), Span.of(masks["lungs"]))
 
 
-def midline(lungs: Mask) -> int:
+def _midline(lungs: Mask) -> int:
     """The column, in the middle third of the lungs' extent, that holds the least lung."""
     if not lungs.any():
         return lungs.shape[1] // 2
@@ -69,7 +69,7 @@ def right_and_left(lungs: Mask) -> tuple[Mask, Mask]:
     elif lungs.any() and Span.of(lungs).width < 0.45 * lungs.shape[1]:  # one lung alone
         right = lungs & (centres[1:, 0].mean() < lungs.shape[1] / 2)
     else:
-        right = lungs & (np.arange(lungs.shape[1]) < midline(lungs))
+        right = lungs & (np.arange(lungs.shape[1]) < _midline(lungs))
     return right, lungs & ~right
 
 

@@ -28,5 +28,5 @@ def draw_overlay(grey: Grey, predictions: dict[str, Prediction], widths: Widths 
     for span in (widths.heart, widths.chest) if widths else ():
         start, end, row = (round(value * scale) for value in (span.start, span.end, span.row))
         for line in (((start, row), (end, row)), *(((x, row - 6), (x, row + 6)) for x in (start, end))):
-            cv2.line(picture, *line, _LINES, 1, cv2.LINE_AA)
+            cv2.line(picture, *line, _LINES, 2, cv2.LINE_AA)
     return cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from pleura_node.imaging.film import Grey, UnusableFile
 from pleura_node.prediction import Prediction, Predictor
-from pleura_node.results.measurement import Span, midline, right_and_left
+from pleura_node.results.measurement import Span, right_and_left
 
-_SURE = {"lungs": 0.9, "heart": 0.8}
-_NOT_A_CHEST = 0.6
+_SURE = {"lungs": 0.9, "heart": 0.85}  # confidences; ordinary films have about 0.97 and 0.95
+_NO_CHEST = 0.6
+_LEAST_CONTRAST, _NO_CONTRAST = 0.42, 0.2  # ordinary films have about 0.7
+_MIRROR_GAIN = 0.01
 _ONE_LUNG = "one lung is missing or much smaller than the other"
 _LUNG_SIZE = "the lungs have an unlikely size"
 _HEART_WIDTH = "the heart has an unlikely width"
@@ -32,32 +35,37 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
     found = predictor(image)
     if predictor.card.recipe:  # TVGTANet alone knows nothing of chests, and its maps are not probabilities
         return Verdict(found, ["this model has no automatic checks"])
-    doubts = _doubts(image, found)
-    if doubts:
-        negative = predictor(1 - image)
-        if _likeness(1 - image, negative) > max(_likeness(image, found), _SURE["lungs"] - 0.1):
+    if _contrast(image, found) < _LEAST_CONTRAST:
+        negative = 1 - image
+        inverted = predictor(negative)
+        if _contrast(negative, inverted) >= _LEAST_CONTRAST and inverted["lungs"].confidence >= _SURE["lungs"]:
             note = "it looks like a negative, and was inverted"
-            return Verdict(negative, [note, *_doubts(1 - image, negative)], inverted=True)
-        if _likeness(image, found) < _NOT_A_CHEST:
-            raise UnusableFile("it does not look like an upright frontal chest: no lungs were found")
-    return Verdict(found, doubts)
+            return Verdict(inverted, [note, *_all_doubts(predictor, negative, inverted)], inverted=True)
+    lungs, heart = (found[name].confidence for name in _SURE)
+    if lungs < _NO_CHEST or (lungs < _SURE["lungs"] and heart < _NO_CHEST and _contrast(image, found) < _NO_CONTRAST):
+        raise UnusableFile("it does not look like an upright frontal chest: no lungs were found")
+    return Verdict(found, _all_doubts(predictor, image, found))
 
 
 def is_trustworthy(image: Grey, found: dict[str, Prediction]) -> bool:
     return not _doubts(image, found)
 
 
-def _likeness(image: Grey, found: dict[str, Prediction]) -> float:
-    """How much the image looks like a chest with bone bright, from 0 to 1."""
-    lungs = found["lungs"]
-    if lungs.mask.mean() < 0.03:
+def _contrast(image: Grey, found: dict[str, Prediction]) -> float:
+    """How well darkness follows the lung mask, in and around it, as a correlation. A network can be sure of noise."""
+    lungs = found["lungs"].mask
+    near = cv2.dilate(lungs.view(np.uint8), np.ones((25, 25), np.uint8)) > 0
+    greys = cv2.GaussianBlur(image, (0, 0), 2)[near]
+    if not lungs.any() or lungs[near].all() or not np.ptp(greys):
         return 0.0
-    return lungs.confidence * (1 if _lungs_are_dark(image, lungs) else 0.75)
+    return -float(np.corrcoef(greys, lungs[near])[0, 1])
 
 
-def _lungs_are_dark(image: Grey, lungs: Prediction) -> bool:
-    middle, rows = midline(lungs.mask), lungs.mask.any(1)
-    return bool(np.median(image[rows, max(0, middle - 4) : middle + 4]) > np.median(image[lungs.mask]))
+def _all_doubts(predictor: Predictor, image: Grey, found: dict[str, Prediction]) -> list[str]:
+    """The network never trains on mirrored films, so it is surer of the right way round."""
+    mirrored = predictor(np.ascontiguousarray(image[:, ::-1]))
+    gain = sum(mirrored[name].confidence - found[name].confidence for name in _SURE)
+    return _doubts(image, found) + ["it may be mirrored, or show dextrocardia"] * (gain > _MIRROR_GAIN)
 
 
 def _doubts(image: Grey, found: dict[str, Prediction]) -> list[str]:
@@ -70,11 +78,9 @@ def _doubts(image: Grey, found: dict[str, Prediction]) -> list[str]:
         doubts.append(_ONE_LUNG)
     elif not 0.08 < lungs.mean() < 0.65:
         doubts.append(_LUNG_SIZE)
-    if not _lungs_are_dark(image, found["lungs"]):
-        doubts.append("the lungs are not darker than the mediastinum")
+    if _contrast(image, found) < _LEAST_CONTRAST:
+        doubts.append("the lungs are hardly darker than what is around them")
     chest, cardiac = Span.of(lungs), Span.of(heart)
     if not 0.25 < cardiac.width / chest.width < 0.8:
         doubts.append(_HEART_WIDTH)
-    if (cardiac.start + cardiac.end) - (chest.start + chest.end) < -0.04 * chest.width:
-        doubts.append("the heart is on the wrong side: the film may be mirrored, or show dextrocardia")
     return doubts
