@@ -26,7 +26,7 @@ from pleura_shared.model import Model
 from pleura_shared.phantom import STRUCTURES
 from pleura_shared.weights import flatten
 
-PATIENTS, REPEATS, DEVICE = 48, 3, best_device()
+PATIENTS, REPEATS, DEVICE = 32, 3, best_device()
 NOISE = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "expected_batch_size": PATIENTS}
 
 
@@ -85,13 +85,28 @@ class Segmentation(nn.Module):
         return torch.cat([head(*features) for head in self.heads], 1)
 
 
+def for_opacus(network):
+    """A copy without the channels-last layout, with which vmap fails and Opacus's hooks are silently wrong."""
+    network = copy.deepcopy(network).to(memory_format=torch.contiguous_format)
+    for weight in network.parameters():
+        weight.data = weight.data.flatten().view(weight.shape)  # a kernel with one input channel keeps its old strides
+    encoder = network.content
+
+    def encode(images):
+        code = encoder.stem(functional.layer_norm(images, images.shape[1:], eps=1e-6))
+        return code + encoder.residual(code)
+
+    encoder.forward = encode
+    return network
+
+
 def views(examples):
     planes = [example.planes(STRUCTURES) for example in examples]
     return torch.stack(planes).to(DEVICE), torch.stack([augment(one, 0) for one in planes]).to(DEVICE)
 
 
 def with_vmap(network, translating, chunk):
-    module = Losses(copy.deepcopy(network).to(memory_format=torch.contiguous_format), translating)
+    module = Losses(for_opacus(network), translating)
     trained = [
         p
         for group in Objective(module.network, STRUCTURES, 0, translating=translating).groups
@@ -115,7 +130,7 @@ def with_vmap(network, translating, chunk):
 
 def with_mode(network, mode, chunk):
     """Without the site's style code, which spares these modes a little work."""
-    inner = Segmentation(copy.deepcopy(network).to(memory_format=torch.contiguous_format))
+    inner = Segmentation(for_opacus(network))
     trained, inner.batch = list(inner.parameters()), chunk
     if mode == "ghost":
         module = GradSampleModuleFastGradientClipping(inner, loss_reduction="sum")
