@@ -61,8 +61,9 @@ class Predictor:
             self._logits = branch = Branch.restore(model)
             self.view = branch.preset.view
         else:
-            network, self.view = model.network.to(best_device()), GREY
-            self._logits = lambda film: resize(network(film), SIDE)[0]
+            self._network, self.view = model.network.to(best_device()), GREY
+            self._original = model.original.to(best_device()) if model.original else None
+            self._logits = self._compact_logits
 
     @classmethod
     def load(cls, path: Path | None) -> "Predictor":
@@ -73,3 +74,10 @@ class Predictor:
         """`image` is a film's `small(self.view)`."""
         logits = self._logits(torch.from_numpy(image).view(1, -1, *image.shape[-2:]).to(best_device())).cpu().numpy()
         return {name: tidy(name, plane) for name, plane in zip(self.card.structures, logits, strict=True)}
+
+    def _compact_logits(self, film: Tensor) -> Tensor:
+        logits = self._network(film)
+        if self._original:
+            kept = [name in self.card.unadapted for name in self.card.structures]
+            logits[:, kept] = self._original(film)[:, kept]
+        return resize(logits, SIDE)[0]

@@ -42,6 +42,7 @@ class Card(Stored):
     sites: tuple[Name, ...] = Field(max_length=1024)
     privacy: tuple[Spend, ...] = ()
     origin: tuple[str, ...]  # one sentence for each stage of training
+    unadapted: tuple[Name, ...] = ()  # structures that had no label, so the original network still draws them
     recipe: Recipe | None = None  # of a model that is TVGTANet alone
     written_by: str = f"pleura {__version__}"
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))

@@ -12,12 +12,15 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.networks import CoDAFew
 
+_ORIGINAL = "original."
+
 
 @dataclass(frozen=True)
 class Model:
     card: Card
     compact: CoDAFew | None
     branch: dict[str, Tensor] = field(default_factory=dict)  # TVGTANet's adapters and supports, if it stands alone
+    original: CoDAFew | None = None  # for the card's unadapted structures
 
     @property
     def network(self) -> CoDAFew:
@@ -37,11 +40,15 @@ class Model:
         if card.recipe:
             return cls(card, None, tensors)
         network = CoDAFew(len(card.structures), len(card.sites))
+        original = CoDAFew(len(card.structures), len(card.sites)) if card.unadapted else None
         try:
+            if original:
+                names = [name for name in tensors if name.startswith(_ORIGINAL)]
+                original.load_state_dict({name.removeprefix(_ORIGINAL): tensors.pop(name) for name in names})
             network.load_state_dict(tensors)
         except RuntimeError as error:
             raise PleuraError(f"{path} is damaged: its weights do not fit its architecture.") from error
-        return cls(card, network)
+        return cls(card, network, original=original)
 
     def grown(self, structures: tuple[str, ...], sites: tuple[str, ...]) -> CoDAFew:
         """A copy of the network, with a fresh head for each added structure and a borrowed look for each new site."""
@@ -55,6 +62,7 @@ class Model:
 
     def to_bytes(self) -> bytes:
         tensors = self.compact.state_dict() if self.compact else self.branch
+        tensors = tensors | (self.original.state_dict(prefix=_ORIGINAL) if self.original else {})
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         return safetensors.torch.save(tensors, {METADATA_KEY: self.card.model_dump_json()})
 

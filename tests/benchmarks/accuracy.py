@@ -38,7 +38,7 @@ SETTINGS = [
     *(Setting(sources, ((target, "lungs"),), runs=3) for sources, target in PAIRS.items()),
     *(setting for setting in SWEEP if setting != MAIN),
     *(Setting((site,)) for site in THREE),
-    Setting(translator=False, runs=3),
+    Setting(translator=False, runs=2),
 ]
 
 

@@ -132,7 +132,7 @@ def test_adapting_learns_a_convention_and_a_structure_and_keeps_the_rest(tmp_pat
         {k: v["jaccard"]["mean"] for k, v in evaluate(unseen, m)["structures"].items()} for m in (None, out)
     )
     assert after["lungs"] > before["lungs"] + 10
-    assert after["heart"] > before["heart"] - 6
+    assert after["heart"] == pytest.approx(before["heart"])
     assert after["left base"] > 50
 
     assert re.search(r"lungs: 3 labelled.*\n.*It has 1?[1-9]% of the vote", "\n".join(decisions))

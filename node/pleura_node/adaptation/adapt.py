@@ -46,8 +46,11 @@ def adapt(
         joined = join_with(start, films, others, candidates, crf)
         origin = f"Adapted to {len(films)} labelled and {len(others)} other films, with TVGTANet."
         inherited = start.card.model_dump(include={"sites", "privacy"})
+        # Tuning one structure could shift another, and no label is there to show it or mend it.
+        inherited["unadapted"] = kept = tuple(name for name in structures if films and name not in own)
+        original = start.grown(structures, start.card.sites) if kept else None
         card = Card(kind="adapted", structures=structures, origin=(*start.card.origin, origin), **inherited)
-        adapted, decisions = Model(card, joined.network), joined.decisions
+        adapted, decisions = Model(card, joined.network, original=original), joined.decisions
     adapted.save(out)
     return decisions
 

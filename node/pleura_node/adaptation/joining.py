@@ -68,7 +68,7 @@ def join_with(
 
     decisions = [] if labelled else [f"No film is labelled, so the model's {len(supports)} surest masks stood in."]
     for name, share in zip(structures, shares, strict=True):
-        decisions += [f"{name}: {_before(fits.get(name))}"]
+        decisions += [f"{name}: {_before(fits.get(name))}" if labelled else f"{name}:"]
         decisions += [f"  {findings[name].in_words()} It has {share:.0%} of the vote."] if findings[name].fit else []
     decisions += [f"The network moved {moved:.0%} of the way to weights that were tuned on the labels."]
     return Joined(teacher, network, [*decisions, f"It then learned from the fused masks of {len(lessons)} films."])
@@ -103,7 +103,7 @@ def _lesson(teacher: Teacher, film: Example, structures: tuple[str, ...]) -> Exa
 
 def _before(fits: list[float] | None) -> str:
     if not fits:
-        return "no film is labelled, so the model is held to its own answers."
+        return "no film is labelled, so it is left as it was."
     return f"{len(fits)} labelled; " + (
         f"the model scored {100 * np.mean(fits):.1f} on them." if any(fits) else "it is new."
     )

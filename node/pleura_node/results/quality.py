@@ -38,7 +38,9 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
     if _contrast(image, found) < _LEAST_CONTRAST:
         negative = 1 - image
         inverted = predictor(negative)
-        if _contrast(negative, inverted) >= _LEAST_CONTRAST and inverted["lungs"].confidence >= _SURE["lungs"]:
+        if _contrast(negative, inverted) >= _LEAST_CONTRAST and _sureness(inverted) > max(
+            _sureness(found), sum(_SURE.values())
+        ):
             note = "it looks like a negative, and was inverted"
             return Verdict(inverted, [note, *_all_doubts(predictor, negative, inverted)], inverted=True)
     lungs, heart = (found[name].confidence for name in _SURE)
@@ -51,9 +53,13 @@ def is_trustworthy(image: Grey, found: dict[str, Prediction]) -> bool:
     return not _doubts(image, found)
 
 
+def _sureness(found: dict[str, Prediction]) -> float:
+    return sum(found[name].confidence for name in _SURE)
+
+
 def _contrast(image: Grey, found: dict[str, Prediction]) -> float:
     """How well darkness follows the lung mask, in and around it, as a correlation. A network can be sure of noise."""
-    lungs = found["lungs"].mask
+    lungs = found["lungs"].mask & ~found["heart"].mask  # some hospitals label the lung behind the heart
     near = cv2.dilate(lungs.view(np.uint8), np.ones((25, 25), np.uint8)) > 0
     greys = cv2.GaussianBlur(image, (0, 0), 2)[near]
     if not lungs.any() or lungs[near].all() or not np.ptp(greys):
@@ -64,7 +70,7 @@ def _contrast(image: Grey, found: dict[str, Prediction]) -> float:
 def _all_doubts(predictor: Predictor, image: Grey, found: dict[str, Prediction]) -> list[str]:
     """The network never trains on mirrored films, so it is surer of the right way round."""
     mirrored = predictor(np.ascontiguousarray(image[:, ::-1]))
-    gain = sum(mirrored[name].confidence - found[name].confidence for name in _SURE)
+    gain = _sureness(mirrored) - _sureness(found)
     return _doubts(image, found) + ["it may be mirrored, or show dextrocardia"] * (gain > _MIRROR_GAIN)
 
 
