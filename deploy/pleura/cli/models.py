@@ -45,7 +45,7 @@ def _options(version: Annotated[bool, typer.Option("--version", callback=_print_
 
 @app.command()
 def demo(out: Annotated[Path, typer.Option(metavar="DIR")] = Path("pleura-demo")) -> None:
-    """Run the whole job on drawn phantoms, in about three minutes."""
+    """Run the whole job on drawn phantoms, in about two minutes."""
     from pleura.demo import demo
 
     show(demo(out))
