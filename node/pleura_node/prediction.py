@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +27,13 @@ class Prediction:
     logits: Grey
     mask: NDArray[np.bool_]
 
-    @property
+    @cached_property
     def confidence(self) -> float:
         """The Jaccard index that the model itself expects, from 0 to 1."""
         probability = torch.from_numpy(self.logits).sigmoid().numpy()
         return float(probability[self.mask].sum() / max(1, self.mask.sum() + probability[~self.mask].sum()))
 
-    @property
+    @cached_property
     def tidied(self) -> Grey:
         """The logits, made to agree with the mask."""
         forced = np.where(self.mask, _SURE, -_SURE)

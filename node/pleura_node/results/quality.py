@@ -35,7 +35,8 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
     found = predictor(image)
     if predictor.card.recipe:  # TVGTANet alone knows nothing of chests, and its maps are not probabilities
         return Verdict(found, ["this model has no automatic checks"])
-    if _contrast(image, found) < _LEAST_CONTRAST:
+    contrast = _contrast(image, found)
+    if contrast < _LEAST_CONTRAST:
         negative = 1 - image
         inverted = predictor(negative)
         if _contrast(negative, inverted) >= _LEAST_CONTRAST and _sureness(inverted) > max(
@@ -44,7 +45,7 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
             note = "it looks like a negative, and was inverted"
             return Verdict(inverted, [note, *_all_doubts(predictor, negative, inverted)], inverted=True)
     lungs, heart = (found[name].confidence for name in _SURE)
-    if lungs < _NO_CHEST or (lungs < _SURE["lungs"] and heart < _NO_CHEST and _contrast(image, found) < _NO_CONTRAST):
+    if lungs < _NO_CHEST or (lungs < _SURE["lungs"] and heart < _NO_CHEST and contrast < _NO_CONTRAST):
         raise UnusableFile("it does not look like an upright frontal chest: no lungs were found")
     return Verdict(found, _all_doubts(predictor, image, found))
 
