@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import settings
 from pleura.phantom_sites import PhantomSite
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.phantom import Scanner
+from processes import Command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -30,3 +32,34 @@ def public_data():
 def phantom_site(tmp_path_factory):
     """Six labelled patients. Copy it before changing it."""
     return PhantomSite(Scanner()).write(tmp_path_factory.mktemp("sites") / "north", range(6))
+
+
+@pytest.fixture
+def start():
+    """Starts a command, which is killed when the test ends. What it said is shown if the test fails."""
+    commands = []
+
+    def begin(*arguments, **options):
+        commands.append(Command(*arguments, **options))
+        return commands[-1]
+
+    yield begin
+    for command in commands:
+        command.kill()
+        print(command.err[-1500:])
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from selenium import webdriver
+
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("not installed: chromium, chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", "window-size=1400,900", *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver

@@ -1,12 +1,13 @@
 """Helpers that several test modules use."""
 
 import csv
-import subprocess
+import shutil
 import sys
 import time
 from functools import cache
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from pleura.phantom_sites import PhantomSite
@@ -15,16 +16,25 @@ from pleura_shared.accounting import calibrate
 from pleura_shared.model import Model
 from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
 from pleura_shared.wire import Round
+from processes import Command
 
 COMMAND = [sys.executable, "-m", "pleura"]
 
 
 def pleura(*arguments, status=0, timeout=900):
     """Runs the command, and returns all that it printed."""
-    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=timeout)
-    assert done.returncode == status, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
-    return done.stdout if status == 0 else done.stderr
+    command = Command(*arguments)
+    try:
+        assert command.wait(timeout) == status, command.out + command.err
+    finally:
+        command.kill()
+    assert "Traceback" not in command.err
+    return command.out if status == 0 else command.err
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"not installed: {', '.join(missing)}")
 
 
 def wait_for(condition, seconds=120):

@@ -31,7 +31,7 @@ class PhantomSite:
             dataset.save_as(folder / "images" / f"{name}.dcm", enforce_file_format=True)
             for structure in self.structures:
                 mask = chest.masks[STRUCTURES.index(structure)] > 0.5
-                (folder / structure / f"{name}.png").write_bytes(to_png(mask.astype(np.uint8) * 255))
+                (folder / structure / f"{name}.png").write_bytes(to_png(mask))
         return folder
 
     def radiograph(self, grey: Grey, patient: str) -> Dataset:

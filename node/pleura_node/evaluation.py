@@ -86,7 +86,7 @@ def _score_film(folder: LabelledFolder, predictor: Predictor, image_id: str) -> 
         return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problem=str(reason))
     found = {name: prediction.at_size(SIDE, SIDE) for name, prediction in verdict.predictions.items()}
     truth = {name: resample(mask, SIDE, SIDE) > 127 for name, mask in film.masks.items() if name in found}
-    truth = {name: mask for name, mask in truth.items() if mask.any()}
+    truth = {name: verdict.turn.upright(mask) for name, mask in truth.items() if mask.any()}
     widths, true_widths = measure(found) if verdict.measurable else None, measure(truth)
     ctr_error = abs(widths.ratio - true_widths.ratio) if widths and true_widths else None
     return _Outcome(image_id, {name: _compare(found[name], mask) for name, mask in truth.items()}, ctr_error)

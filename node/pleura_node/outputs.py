@@ -40,4 +40,8 @@ def flat_name(file: str) -> str:
 
 
 def to_png(pixels: NDArray) -> bytes:
-    return cv2.imencode(".png", pixels)[1].tobytes()
+    """8-bit grey. A mask becomes 0 and 255, and has long runs without any filter."""
+    if pixels.dtype != bool:
+        return cv2.imencode(".png", pixels)[1].tobytes()
+    unfiltered = [cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_NONE]
+    return cv2.imencode(".png", pixels.view("u1") * 255, unfiltered)[1].tobytes()

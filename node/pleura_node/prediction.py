@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
-from monai.transforms import FillHoles, KeepLargestConnectedComponent
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -45,11 +45,13 @@ class Prediction:
 
 
 def tidy(structure: str, logits: Grey) -> Prediction:
-    mask = torch.from_numpy(logits > 0)[None].to(torch.uint8)
-    if structure in _PARTS and mask.any():
-        largest = KeepLargestConnectedComponent([1], is_onehot=False, connectivity=2, num_components=_PARTS[structure])
-        mask = FillHoles([1], connectivity=1)(largest(mask))  # type: ignore[assignment]
-    return Prediction(logits, mask[0].numpy() > 0)
+    """Keeps as many parts as the structure has, the largest first, and fills their holes."""
+    mask = logits > 0
+    if structure in _PARTS:
+        outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        largest = sorted(outlines, key=cv2.contourArea)[-_PARTS[structure] :]
+        mask = cv2.drawContours(np.zeros(mask.shape, np.uint8), largest, -1, (1,), cv2.FILLED) > 0
+    return Prediction(logits, mask)
 
 
 class Predictor:

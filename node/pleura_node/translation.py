@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from pleura_node.imaging.film import Film, Grey, UnusableFile, resample
-from pleura_node.imaging.reader import find_files, read_film, without_suffix
+from pleura_node.imaging.finding import find_files, without_suffix
+from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_results_folder, to_png
 from pleura_node.parallel import in_parallel
 from pleura_shared.device import best_device

@@ -2,9 +2,12 @@
 
 import argparse
 import csv
+import itertools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,25 +22,59 @@ def arguments(description):
     return parser
 
 
+def measured(*words, environment=None):
+    """Runs Python with these arguments. Returns its seconds, and the peak gigabytes of its largest process."""
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *map(str, words)], stdout=log, stderr=log, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = status
+        if status:
+            log.seek(0)
+            sys.exit(log.read())
+    return time.monotonic() - start, usage.ru_maxrss / 2**20  # it is in kB on Linux
+
+
 def pleura(*words):
     """Runs the command, and returns the seconds that it took."""
-    start = time.monotonic()
-    done = subprocess.run([sys.executable, "-m", "pleura", *map(str, words)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return time.monotonic() - start
+    return measured("-m", "pleura", *words)[0]
+
+
+def as_dicom(options, site, films):
+    """A public set as a labelled folder of full-size DICOM. It is made once."""
+    folder = options.work / f"{site}-{films}"
+    if not folder.exists():
+        measured(options.data / "tools" / "as_dicom.py", options.data / "cxr" / site, folder, "--limit", films)
+    return folder
+
+
+def linked(paths, folder, count):
+    """A folder of `count` files, which are these over again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, path in zip(range(count), itertools.cycle(paths)):
+        if not (link := folder / f"{number}{path.suffix}").exists():
+            link.symlink_to(path.absolute())
+    return folder
+
+
+def fresh(path):
+    shutil.rmtree(path, ignore_errors=True)
+    return path
 
 
 def square(path):
     return np.asarray(Image.open(path).convert("F").resize((256, 256), Image.BOX)) / 255
 
 
-def jaccard(results, labelled, structure):
-    """The mean over films, at 256 px. A film that got no mask scores 0."""
-    scores = []
+def film_scores(results, labelled, structure):
+    """Each labelled film's row, and its Jaccard index at 256 px. A film that got no mask scores 0."""
     with (results / "results.csv").open(newline="", encoding="utf-8") as table:
         for row in csv.DictReader(table):
-            truth = square(labelled / structure / f"{Path(row['file']).stem}.png") > 0.5
-            found = square(results / row[f"{structure}_mask"]) > 0.5 if row[f"{structure}_mask"] else ~truth
-            scores.append((found & truth).sum() / (found | truth).sum())
-    return 100 * float(np.mean(scores))
+            if (label := labelled / structure / f"{Path(row['file']).stem}.png").exists():
+                truth = square(label) > 0.5
+                found = square(results / row[f"{structure}_mask"]) > 0.5 if row[f"{structure}_mask"] else ~truth
+                yield row, (found & truth).sum() / (found | truth).sum()
+
+
+def jaccard(results, labelled, structure):
+    return 100 * float(np.mean([score for _, score in film_scores(results, labelled, structure)]))

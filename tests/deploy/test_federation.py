@@ -1,7 +1,6 @@
 """The documented commands, as separate processes under mutual TLS."""
 
 import json
-import subprocess
 
 import pytest
 
@@ -10,21 +9,7 @@ from pleura_coordinator import admin
 from pleura_coordinator.home import CoordinatorHome
 from pleura_shared.card import read_card
 from pleura_shared.phantom import Scanner
-from support import COMMAND, pleura, wait_for
-
-
-@pytest.fixture
-def start():
-    processes = []
-
-    def begin(*arguments):
-        processes.append(subprocess.Popen([*COMMAND, *map(str, arguments)]))
-        return processes[-1]
-
-    yield begin
-    for process in processes:
-        process.kill()
-        process.wait()
+from support import pleura, wait_for
 
 
 def test_two_hospitals_train_through_restarts_and_then_refuse(tmp_path, phantom_site, start):

@@ -1,14 +1,19 @@
+import struct
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from pydicom import Dataset, uid
+from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import apply_voi_lut
 
 from pleura_node.imaging.film import UnusableFile
+from pleura_node.imaging.finding import find_files
 from pleura_node.imaging.greyscale import grey_levels
-from pleura_node.imaging.reader import find_files, read_film
+from pleura_node.imaging.reader import read_film
 from support import phantom, radiograph, save
 
 GREY = phantom()[0]
@@ -151,3 +156,42 @@ def test_every_vendor_encoding_gives_the_reference_pixels(public_data):
     reference = read_film(folder / "chest_explicit_le_reference.dcm").grey
     for path in folder.iterdir():
         np.testing.assert_allclose(read_film(path).grey, reference, atol=0.01 if "extended" in path.name else 0)
+
+
+def test_a_folder_that_cannot_be_listed_gets_a_reason(tmp_path, monkeypatch):
+    (tmp_path / "locked").mkdir()
+    listing = Path.iterdir
+
+    def refuse(path):  # permissions would not stop root
+        if path.name == "locked":
+            raise PermissionError
+        return listing(path)
+
+    monkeypatch.setattr(Path, "iterdir", refuse)
+    (found,) = find_files(tmp_path)
+    with pytest.raises(UnusableFile, match="locked folder"):
+        read_film(found)
+
+
+@pytest.mark.parametrize("syntax", [uid.JPEGLSLossless, uid.JPEG2000Lossless])
+def test_a_stream_that_claims_another_size_than_the_header_is_refused_before_decoding(tmp_path, syntax):
+    dataset = radiograph()
+    dataset.compress(syntax)
+    frame = next(generate_frames(dataset.PixelData, number_of_frames=1))
+    true_size = struct.pack(">HH", 400, 380) if syntax == uid.JPEGLSLossless else struct.pack(">II", 380, 400)
+    huge = struct.pack(">HH" if syntax == uid.JPEGLSLossless else ">II", 60_000, 60_000)
+    dataset.PixelData = encapsulate([frame.replace(true_size, huge)])
+    with pytest.raises(UnusableFile, match="size"):
+        read(dataset, tmp_path)
+
+
+def test_one_of_several_voi_tables_and_a_round_shutter(tmp_path):
+    dataset, tables = radiograph(), [Dataset(), Dataset()]
+    for table, data in zip(tables, (np.arange(4096) // 16, np.zeros(4096)), strict=True):
+        table.add_new("LUTDescriptor", "US", [4096, 0, 8])
+        table.add_new("LUTData", "OW", data.astype("<u2").tobytes())
+    dataset.VOILUTSequence, dataset.ShutterShape = tables, "CIRCULAR"
+    dataset.CenterOfCircularShutter, dataset.RadiusOfCircularShutter = [200, 190], 180
+    film = read(dataset, tmp_path).grey
+    assert not film[:40, :40].any()
+    np.testing.assert_allclose(film[100:300, 100:300], GREY[100:300, 100:300], atol=0.005)

@@ -28,7 +28,8 @@ def main() -> None:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False  # Opacus gives the root logger a handler of its own
-    logging.getLogger("pydicom").disabled = True  # it logs header values
+    for library in ("pydicom", "pynetdicom"):  # they log header values
+        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
     try:
         app(prog_name="pleura")
     except (PleuraError, OSError) as error:

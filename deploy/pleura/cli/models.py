@@ -1,5 +1,6 @@
 """The commands that make and use models."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -52,13 +53,37 @@ def demo(out: Annotated[Path, typer.Option(metavar="DIR")] = Path("pleura-demo")
 
 
 @app.command()
-def segment(folder: Films, out: FolderOut, model: ModelIn = None, networks: Networks = None) -> None:
+def segment(
+    folder: Films,
+    out: FolderOut,
+    model: ModelIn = None,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Do one part of the folder, as one job of N.")] = "1/1",
+    networks: Networks = None,
+) -> None:
     """Write masks, DICOM SEG and SR, a table and a report for a folder of films."""
     from pleura_node.results.segment import segment_folder
     from pleura_node.results.table import tally
 
-    rows = segment_folder(folder, out, model)
+    rows = segment_folder(folder, out, model, shard)
     show([f"{tally(rows)}. The report is {out / 'report.html'}"])
+
+
+@app.command()
+def listen(
+    out: FolderOut,
+    allow: Annotated[list[str], typer.Option(metavar="TITLE[@HOST]", help="A caller to accept. May be repeated.")],
+    send_to: Annotated[str, typer.Option(metavar="TITLE@HOST:PORT", help="Where each SEG and SR goes.")],
+    model: ModelIn = None,
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 11112,
+    bind: Annotated[str, typer.Option(metavar="ADDRESS", help="The interface to listen on.")] = "127.0.0.1",
+    title: Annotated[str, typer.Option(help="This listener's own AE title.")] = "PLEURA",
+    networks: Networks = None,
+) -> None:
+    """Receive films from a PACS, and send back SEG and SR, until stopped."""
+    from pleura_node.pacs.listen import listen
+
+    with suppress(KeyboardInterrupt):
+        listen(out, allow, send_to, model, port=port, bind=bind, title=title)
 
 
 @app.command()

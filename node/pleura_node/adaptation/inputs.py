@@ -7,7 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from pleura_node.imaging.film import UnusableFile, View
-from pleura_node.imaging.reader import find_files, read_film
+from pleura_node.imaging.finding import find_files
+from pleura_node.imaging.reader import read_film
 from pleura_node.labels.folder import LabelledFolder
 from pleura_node.labels.masks import MASK_SUFFIXES, BadLabel
 from pleura_node.outputs import is_results_folder

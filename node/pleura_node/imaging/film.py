@@ -45,6 +45,11 @@ class Orientation:
         flipped = self._flip(upright)
         return np.ascontiguousarray(flipped.T if self.transpose else flipped)
 
+    def then(self, turn: "Orientation") -> "Orientation":
+        """This one followed by `turn`, as one."""
+        rows, columns = (self.flip_columns, self.flip_rows) if turn.transpose else (self.flip_rows, self.flip_columns)
+        return Orientation(self.transpose != turn.transpose, rows != turn.flip_rows, columns != turn.flip_columns)
+
     def _flip(self, plane: NDArray) -> NDArray:
         return plane[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
 

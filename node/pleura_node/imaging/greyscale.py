@@ -21,8 +21,11 @@ def grey_levels(stored: NDArray[np.integer], header: Dataset) -> tuple[Grey, lis
     low, high = int(stored.min()), int(stored.max())
     if high - low >= 2**24:
         raise UnusableFile("its pixels have more than 24 bits")
+    if stored.dtype.kind == "u" and stored.itemsize <= 2:
+        low, index = 0, stored
+    else:
+        index = np.subtract(stored, low, dtype=np.int32, casting="unsafe")
     levels = np.arange(low, high + 1)
-    index = np.subtract(stored, low, dtype=np.int32)
     padding, hidden = _padding(levels, header), _shuttered(stored.shape, header)
 
     grid = np.s_[:: max(1, min(stored.shape) // _SAMPLE_SIDE)]

@@ -1,21 +1,20 @@
-"""Finding and reading films: DICOM, PNG or JPEG, whatever a file is called."""
+"""Reading a film: a DICOM, PNG or JPEG file, whatever it is called, or a dataset or array in memory."""
 
-import os
 import warnings
-from collections.abc import Callable, Iterator
-from itertools import filterfalse
+from copy import deepcopy
 from pathlib import Path
 
+import cv2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from pydicom import Dataset
 
 from pleura_node.imaging import decoding, header
 from pleura_node.imaging.film import GREY, MOST_PIXELS, Film, Orientation, UnusableFile, View, check_size
 from pleura_node.imaging.greyscale import grey_levels
-from pleura_shared.errors import PleuraError
 
-_IMAGE_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg")
+Source = Path | Dataset | NDArray
 _PICTURE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _EXIF_ORIENTATION = 0x0112
 _EXIF_TURNS = {
@@ -32,57 +31,48 @@ Image.MAX_IMAGE_PIXELS = MOST_PIXELS
 warnings.filterwarnings("ignore", module="pydicom|highdicom")  # their warnings quote header values, such as names
 
 
-def find_files(folder: Path, skip: Callable[[Path], bool] = lambda _: False) -> list[Path]:
-    """Every file below `folder`, in order. A folder that cannot be listed is returned as if it were a file."""
-    if not folder.is_dir():
-        raise PleuraError(f"{folder} is not a folder.")
+def read_film(source: Source, view: View = GREY, detail: int | None = None) -> Film:
+    """Raises `UnusableFile`, with the reason, for anything but a readable frontal chest.
 
-    def walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
-        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where access is denied)
-            yield path
-        elif (real := path.resolve()) not in above:  # a link back up the tree would loop
-            try:
-                children = sorted(path.iterdir())
-            except OSError:
-                yield path
-                return
-            for child in filterfalse(skip, children):
-                yield from walk(child, above | {real})
-
-    return list(walk(folder, frozenset()))
-
-
-def without_suffix(name: str) -> str:
-    """Only known suffixes go, for DICOM files are often named by a UID, full of dots."""
-    return name.rpartition(".")[0] if name.lower().endswith(_IMAGE_SUFFIXES) else name
-
-
-def read_film(path: Path, view: View = GREY) -> Film:
-    """Raises `UnusableFile`, with the reason, for anything but a readable frontal chest."""
+    A caller that will look at no more than `detail` pixels a side may say so, which makes some files quicker to read.
+    """
     try:
-        if not path.is_file():
-            raise UnusableFile("not a file that can be read: a locked folder, a broken link or a device")
-        with path.open("rb") as file:
-            start = file.read(132)
-        if not start:
-            raise UnusableFile("an empty file")
-        if decoding.is_dicom(start):
-            return _read_dicom(path)
-        if start.startswith(_PICTURE_SIGNATURES):
-            return _read_picture(path, view.colour)
-        raise UnusableFile("not a DICOM, PNG or JPEG file")
+        if isinstance(source, Dataset):
+            return _from_dataset(decoding.completed(deepcopy(source)), detail)
+        if isinstance(source, np.ndarray):
+            return _from_array(source, Orientation(), view.colour)
+        return _from_file(source, view, detail)
     except UnusableFile:
         raise
+    except Image.DecompressionBombError as error:
+        raise UnusableFile(f"its size is over the limit of {MOST_PIXELS // 10**6} million pixels") from error
     except PermissionError as error:
         raise UnusableFile("no permission to read it") from error
     except Exception as error:  # decoders raise all kinds, and their text may quote the header
         raise UnusableFile(f"damaged or cut off, and could not be decoded ({type(error).__name__})") from error
 
 
-def _read_dicom(path: Path) -> Film:
-    dataset = decoding.read_dataset(path)
+def _from_file(path: Path, view: View, detail: int | None) -> Film:
+    if not path.is_file():
+        raise UnusableFile("not a file that can be read: a locked folder, a broken link or a device")
+    with path.open("rb") as file:
+        start = file.read(132)
+    if not start:
+        raise UnusableFile("an empty file")
+    if decoding.is_dicom(start):
+        return _from_dataset(decoding.read_dataset(path), detail)
+    if not start.startswith(_PICTURE_SIGNATURES):
+        raise UnusableFile("not a DICOM, PNG or JPEG file")
+    with Image.open(path, formats=("PNG", "JPEG")) as picture:
+        check_size(picture.height, picture.width)
+        orientation = _EXIF_TURNS.get(picture.getexif().get(_EXIF_ORIENTATION, 1), Orientation())
+        pixels = np.asarray(picture if picture.mode in ("L", "I", "I;16") else picture.convert("RGB"))
+    return _from_array(pixels, orientation, view.colour)
+
+
+def _from_dataset(dataset: Dataset, detail: int | None) -> Film:
     header.check_frontal_chest(dataset)
-    grey, notes = grey_levels(decoding.stored_values(dataset), dataset)
+    grey, notes = grey_levels(decoding.stored_values(dataset, detail), dataset)
     del dataset.PixelData
     orientation = header.orientation(dataset)
     if orientation != Orientation():
@@ -90,17 +80,21 @@ def _read_dicom(path: Path) -> Film:
     return Film(orientation.upright(grey), orientation, dataset, tuple(notes))
 
 
-def _read_picture(path: Path, colour: bool) -> Film:
-    with Image.open(path, formats=("PNG", "JPEG")) as picture:
-        check_size(picture.height, picture.width)
-        orientation = _EXIF_TURNS.get(picture.getexif().get(_EXIF_ORIENTATION, 1), Orientation())
-        pixels = np.asarray(picture if picture.mode in ("L", "I", "I;16") else picture.convert("RGB"))
-    if pixels.ndim == 3 and colour:
+def _from_array(pixels: NDArray, orientation: Orientation, colour: bool) -> Film:
+    is_rgb = pixels.ndim == 3 and pixels.shape[2] == 3 and pixels.dtype == np.uint8
+    if not (is_rgb or (pixels.ndim == 2 and pixels.dtype.kind in "uif")):
+        raise UnusableFile(f"an array must be (rows, columns), or 8-bit RGB, not {pixels.dtype} of {pixels.shape}")
+    check_size(*pixels.shape[:2])
+    if is_rgb and colour:
         rgb = np.stack([orientation.upright(pixels[..., channel]) for channel in range(3)]) / np.float32(255)
         return Film(rgb.mean(0), orientation, rgb=rgb)
-    if pixels.ndim == 3:
+    if is_rgb:
         pixels = decoding.one_channel(pixels)
+    if pixels.dtype.kind == "f":
+        if not np.isfinite(pixels).all():
+            raise UnusableFile("some of its pixels are not numbers")
+        pixels = np.asarray(cv2.normalize(pixels.astype(float), np.empty(0), 0, 2**16 - 1, cv2.NORM_MINMAX), np.uint16)
     window = Dataset()
-    if pixels.dtype == np.uint8:  # 16-bit pictures seldom fill their range, so they get percentiles
+    if pixels.dtype == np.uint8:  # deeper pictures seldom fill their range, so they get percentiles
         window.WindowCenter, window.WindowWidth = 128, 256
     return Film(orientation.upright(grey_levels(pixels, window)[0]), orientation)

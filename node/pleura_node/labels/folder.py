@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from pleura_node.imaging import header
 from pleura_node.imaging.film import GREY, Film, Grey, View
-from pleura_node.imaging.reader import find_files, read_film, without_suffix
+from pleura_node.imaging.finding import find_files, without_suffix
+from pleura_node.imaging.reader import read_film
 from pleura_node.labels.masks import BadLabel, mask_id, read_mask, read_seg, seg_index
 from pleura_node.labels.patients import fold, read_patients
 from pleura_node.outputs import is_results_folder

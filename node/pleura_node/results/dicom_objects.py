@@ -2,6 +2,7 @@
 
 import io
 import re
+from copy import deepcopy
 from typing import Any
 
 import highdicom as hd
@@ -13,7 +14,7 @@ from pydicom.valuerep import validate_value
 
 from pleura_node.imaging.film import Film
 from pleura_node.imaging.header import text, values
-from pleura_node.results.measurement import Mask, Span, Widths, right_and_left
+from pleura_node.results.measurement import Mask, Span, Widths
 from pleura_shared import __version__
 from pleura_shared.card import DISCLAIMER
 
@@ -44,11 +45,8 @@ def source_header(film: Film) -> Dataset:
     return source
 
 
-def segmentation(film: Film, source: Dataset, masks: dict[str, Mask]) -> hd.seg.Segmentation:
-    segments = (
-        dict(zip(("right lung", "left lung"), right_and_left(masks["lungs"]), strict=True)) if "lungs" in masks else {}
-    )
-    segments |= {name: mask for name, mask in masks.items() if name != "lungs"}
+def segmentation(film: Film, source: Dataset, segments: dict[str, Mask], doubts: list[str]) -> hd.seg.Segmentation:
+    """`segments` are upright."""
     algorithm = hd.AlgorithmIdentificationSequence(
         "pleura", Code("123110", "DCM", "Artificial Intelligence"), __version__
     )
@@ -63,15 +61,23 @@ def segmentation(film: Film, source: Dataset, masks: dict[str, Mask]) -> hd.seg.
         )
         for number, name in enumerate(segments, 1)
     ]
+    # highdicom would spend longer checking full-size frames than the network spent on the film. So it describes
+    # frames of one pixel, and the real ones take their place.
+    dot = deepcopy(source)
+    dot.Rows = dot.Columns = 1
     seg = hd.seg.Segmentation(
-        [source],
-        np.moveaxis(np.stack([film.orientation.stored(mask) for mask in segments.values()]), 0, -1)[None],
+        [dot],
+        np.ones((1, 1, 1, len(segments)), bool),
         "BINARY",
         descriptions,
         omit_empty_frames=False,
         content_description=DISCLAIMER,
-        **_new_series(9001),
+        **_new_series(9001, doubts),
     )
+    frames = np.stack([film.orientation.stored(mask) for mask in segments.values()])
+    bits = np.packbits(frames, bitorder="little").tobytes()
+    seg.Rows, seg.Columns, seg.PixelData = source.Rows, source.Columns, bits + bytes(len(bits) % 2)
+    seg.SegmentsOverlap = "YES" if np.count_nonzero(frames) > np.count_nonzero(frames.any(0)) else "NO"
     assert film.header is not None
     seg.PatientOrientation = values(film.header, "PatientOrientation")
     return seg
@@ -110,7 +116,7 @@ def measurement_report(
         Code("43468-8", "LN", "XR unspecified body region"),
         [group],
     )
-    return sr.ComprehensiveSR([source], report, **_new_series(9002))
+    return sr.ComprehensiveSR([source], report, **_new_series(9002, doubts))
 
 
 def to_bytes(dataset: Dataset) -> bytes:
@@ -118,11 +124,11 @@ def to_bytes(dataset: Dataset) -> bytes:
     return buffer.getvalue()
 
 
-def _new_series(number: int) -> dict[str, Any]:
+def _new_series(number: int, doubts: list[str]) -> dict[str, Any]:
     return {
         "series_instance_uid": hd.UID(),
         "series_number": number,
-        "series_description": f"pleura. {DISCLAIMER}",
+        "series_description": f"pleura{', NEEDS REVIEW' * bool(doubts)}. {DISCLAIMER}",  # a PACS lists this
         "sop_instance_uid": hd.UID(),
         "instance_number": 1,
         "manufacturer": "pleura",

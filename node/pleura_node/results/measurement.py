@@ -73,6 +73,12 @@ def right_and_left(lungs: Mask) -> tuple[Mask, Mask]:
     return right, lungs & ~right
 
 
+def right_half(lungs: Mask, rows: int, columns: int) -> Mask:
+    """The pixels of a larger grid that are nearer to the right lung than to the left."""
+    right, left = (cv2.distanceTransform((~side).view(np.uint8), cv2.DIST_L2, 3) for side in right_and_left(lungs))
+    return cv2.resize((right < left).view(np.uint8), (columns, rows), interpolation=cv2.INTER_NEAREST).view(bool)
+
+
 def spacing_mm(film: Film) -> tuple[float | None, str]:
     """The width of an upright pixel, if it is believable, and a note where a DICOM film has none."""
     if film.header is None:

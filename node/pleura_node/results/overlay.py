@@ -7,17 +7,15 @@ from pleura_node.imaging.film import Grey, resample
 from pleura_node.prediction import Prediction
 from pleura_node.results.measurement import Widths
 
-_LONGER_SIDE = 512
-_COLOURS = {
-    "lungs": (233, 180, 86),
-    "heart": (0, 159, 230),
-}  # BGR: sky blue and orange, which colour-blind eyes tell apart
+LONGER_SIDE = 512
+# BGR: sky blue and orange, which colour-blind eyes tell apart
+_COLOURS = {"lungs": (233, 180, 86), "heart": (0, 159, 230)}
 _OTHER, _LINES = (167, 121, 204), (66, 228, 240)
 
 
 def draw_overlay(grey: Grey, predictions: dict[str, Prediction], widths: Widths | None) -> bytes:
     """A JPEG, upright."""
-    scale = _LONGER_SIDE / max(grey.shape)
+    scale = LONGER_SIDE / max(grey.shape)
     rows, columns = (max(1, round(side * scale)) for side in grey.shape)
     picture = cv2.cvtColor((resample(grey, rows, columns) * 255).astype(np.uint8), cv2.COLOR_GRAY2BGR)
     for name, prediction in predictions.items():

@@ -1,33 +1,49 @@
 """Whether to believe a film's masks. Tags can lie, so this judges the image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 import cv2
 import numpy as np
 
-from pleura_node.imaging.film import Grey, UnusableFile
+from pleura_node.imaging.film import Film, Grey, Orientation, UnusableFile
 from pleura_node.prediction import Prediction, Predictor
 from pleura_node.results.measurement import Span, right_and_left
 
-_SURE = {"lungs": 0.9, "heart": 0.85}  # confidences; ordinary films have about 0.97 and 0.95
+# Confidences. Of films whose lungs score over 90, all but one in a hundred pass the first pair.
+_SURE = {"lungs": 0.95, "heart": 0.9}
+_LIKELY = {"lungs": 0.9, "heart": 0.85}
 _NO_CHEST = 0.6
 _LEAST_CONTRAST, _NO_CONTRAST = 0.42, 0.2  # ordinary films have about 0.7
-_MIRROR_GAIN = 0.01
+_MIRROR_GAIN, _CORRECTION_GAIN = 0.01, 0.04
 _ONE_LUNG = "one lung is missing or much smaller than the other"
 _LUNG_SIZE = "the lungs have an unlikely size"
 _HEART_WIDTH = "the heart has an unlikely width"
+_TURNS = {
+    Orientation(): "",
+    Orientation(transpose=True, flip_columns=True): "it looks turned on its side, and was turned upright",
+    Orientation(transpose=True, flip_rows=True): "it looks turned on its side, and was turned upright",
+    Orientation(flip_rows=True, flip_columns=True): "it looks upside down, and was turned upright",
+}
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The predictions are of the film after `turn` and, if it is `inverted`, after that too."""
+
     predictions: dict[str, Prediction]
     doubts: list[str]  # reasons for a person to look
     inverted: bool = False
+    turn: Orientation = field(default_factory=Orientation)
 
     @property
     def measurable(self) -> bool:
         """A ratio from masks of an unlikely shape would mislead."""
         return not {_ONE_LUNG, _LUNG_SIZE, _HEART_WIDTH} & set(self.doubts)
+
+    def corrected(self, film: Film) -> Film:
+        grey = self.turn.upright(1 - film.grey if self.inverted else film.grey)
+        return replace(film, grey=grey, orientation=film.orientation.then(self.turn))
 
 
 def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
@@ -35,23 +51,39 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
     found = predictor(image)
     if predictor.card.recipe:  # TVGTANet alone knows nothing of chests, and its maps are not probabilities
         return Verdict(found, ["this model has no automatic checks"])
-    contrast = _contrast(image, found)
-    if contrast < _LEAST_CONTRAST:
-        negative = 1 - image
-        inverted = predictor(negative)
-        if _contrast(negative, inverted) >= _LEAST_CONTRAST and _sureness(inverted) > max(
-            _sureness(found), sum(_SURE.values())
-        ):
-            note = "it looks like a negative, and was inverted"
-            return Verdict(inverted, [note, *_all_doubts(predictor, negative, inverted)], inverted=True)
-    lungs, heart = (found[name].confidence for name in _SURE)
-    if lungs < _NO_CHEST or (lungs < _SURE["lungs"] and heart < _NO_CHEST and contrast < _NO_CONTRAST):
-        raise UnusableFile("it does not look like an upright frontal chest: no lungs were found")
-    return Verdict(found, _all_doubts(predictor, image, found))
+    verdict = Verdict(found, _doubts(image, found, _SURE))
+    if verdict.doubts:
+        verdict = _correction(predictor, image, found) or verdict
+        _require_chest(image, verdict)
+    # The network never trains on mirrored films, so it is surer of the right way round.
+    mirrored = predictor(np.ascontiguousarray(verdict.corrected(Film(image)).grey[:, ::-1]))
+    if _sureness(mirrored) - _sureness(verdict.predictions) > _MIRROR_GAIN:
+        verdict.doubts.append("it may be mirrored, or show dextrocardia")
+    return verdict
 
 
 def is_trustworthy(image: Grey, found: dict[str, Prediction]) -> bool:
-    return not _doubts(image, found)
+    return not _doubts(image, found, _LIKELY)
+
+
+def _correction(predictor: Predictor, image: Grey, found: dict[str, Prediction]) -> Verdict | None:
+    """The turn or inversion that gives a clearly better chest, if there is one. A film is never mirrored."""
+    best, to_beat = None, max(_sureness(found) + _CORRECTION_GAIN, sum(_SURE.values()))
+    for inverted, turn in list(product((False, True), _TURNS))[1:]:
+        tried = turn.upright(1 - image if inverted else image)
+        other = predictor(tried)
+        if _sureness(other) > to_beat and is_trustworthy(tried, other):
+            changes = [_TURNS[turn], "it looks like a negative, and was inverted" * inverted]
+            best = Verdict(other, [*filter(None, changes), *_doubts(tried, other, _SURE)], inverted, turn)
+            to_beat = _sureness(other)
+    return best
+
+
+def _require_chest(image: Grey, verdict: Verdict) -> None:
+    lungs, heart = (verdict.predictions[name].confidence for name in _SURE)
+    unlikely = lungs < _LIKELY["lungs"] and heart < _NO_CHEST
+    if lungs < _NO_CHEST or (unlikely and _contrast(image, verdict.predictions) < _NO_CONTRAST):
+        raise UnusableFile("it does not look like a frontal chest: no lungs were found")
 
 
 def _sureness(found: dict[str, Prediction]) -> float:
@@ -68,17 +100,10 @@ def _contrast(image: Grey, found: dict[str, Prediction]) -> float:
     return -float(np.corrcoef(greys, lungs[near])[0, 1])
 
 
-def _all_doubts(predictor: Predictor, image: Grey, found: dict[str, Prediction]) -> list[str]:
-    """The network never trains on mirrored films, so it is surer of the right way round."""
-    mirrored = predictor(np.ascontiguousarray(image[:, ::-1]))
-    gain = _sureness(mirrored) - _sureness(found)
-    return _doubts(image, found) + ["it may be mirrored, or show dextrocardia"] * (gain > _MIRROR_GAIN)
-
-
-def _doubts(image: Grey, found: dict[str, Prediction]) -> list[str]:
+def _doubts(image: Grey, found: dict[str, Prediction], sure: dict[str, float]) -> list[str]:
     if missing := [name for name in _SURE if not found[name].mask.any()]:
         return [f"no {name} found" for name in missing]
-    doubts = [f"the model is unsure of the {name}" for name, least in _SURE.items() if found[name].confidence < least]
+    doubts = [f"the model is unsure of the {name}" for name, least in sure.items() if found[name].confidence < least]
     lungs, heart = found["lungs"].mask, found["heart"].mask
     smaller, larger = sorted(side.mean() for side in right_and_left(lungs))
     if smaller < 0.4 * larger:

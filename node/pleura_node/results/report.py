@@ -8,13 +8,16 @@ from pleura_node.results.table import Row
 from pleura_shared.card import DISCLAIMER, Card
 
 _ORDER = ("review", "ok", "skipped")
+_PAGE_SIZE = 120  # films shown at once; the browser does not lay out the rest
 
 
-def to_html(rows: list[Row], card: Card, model_name: str) -> bytes:
+def to_html(rows: list[Row], card: Card, model_name: str, missing: int = 0) -> bytes:
     templates = Environment(loader=PackageLoader("pleura_node.results", "."), autoescape=True, trim_blocks=True)
     page = templates.get_template("report.html").render(
         rows=sorted(rows, key=lambda row: _ORDER.index(row.status)),
         counts=Counter(row.status for row in rows),
+        missing=missing,
+        page_size=_PAGE_SIZE,
         card=card,
         model_name=model_name,
         disclaimer=DISCLAIMER,

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
+    """One line of the table. `file` is the path under the input folder."""
+
     file: str
     status: Literal["ok", "review", "skipped"]
     reasons: list[str] = field(default_factory=list)
@@ -16,7 +18,7 @@ class Row:
     ctr: float | None = None
     view: str = ""
     outputs: dict[str, str] = field(default_factory=dict)  # paths in the results folder, by column
-    image_uid: str = ""  # to find repeats; it is not written
+    image_uid: str = ""  # to find repeats; it is not in the table
 
 
 def tally(rows: list[Row]) -> str:

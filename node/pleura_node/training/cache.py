@@ -7,6 +7,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from pleura_node.imaging.finding import stamp
 from pleura_node.labels.folder import LabelledFolder
 from pleura_node.training.example import Example
 from pleura_shared import __version__
@@ -59,9 +60,5 @@ def _describe(image_id: str, path: Path) -> CachedFilm:
     return CachedFilm(image_id, path, str(arrays["patient"]) or None, structures)
 
 
-def _stamp(path: Path) -> tuple[str, int, int]:
-    try:
-        status = path.stat()
-    except OSError:
-        return str(path), 0, 0
-    return str(path.absolute()), status.st_size, status.st_ctime_ns
+def _stamp(path: Path) -> tuple[str, str]:
+    return str(path.absolute()), stamp(path)

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -43,8 +44,9 @@ class Example:
 class _Transforms(threading.local):
     """MONAI's random transforms keep state, so each thread has its own."""
 
-    def __init__(self) -> None:
-        self.move = RandAffine(
+    @cached_property
+    def move(self) -> RandAffine:
+        return RandAffine(
             prob=1,
             rotate_range=0.06,
             translate_range=(9, 9),
@@ -53,7 +55,10 @@ class _Transforms(threading.local):
             cache_grid=True,
             padding_mode="zeros",
         )
-        self.restyle = Compose(
+
+    @cached_property
+    def restyle(self) -> Compose:
+        return Compose(
             [RandAdjustContrast(0.8, (0.65, 1.5)), RandHistogramShift(4, 0.2), RandGaussianNoise(0.2, std=0.015)]
         )
 

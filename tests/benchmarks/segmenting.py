@@ -1,0 +1,79 @@
+"""`pleura segment` beside a plain script and beside decoding alone; its memory; and its quality control."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from common import arguments, as_dicom, film_scores, fresh, linked, measured, pleura
+
+PLAIN = Path(__file__).with_name("plain_segment.py")
+DECODE = (
+    "import sys, pathlib, pydicom\nfor path in pathlib.Path(sys.argv[1]).iterdir(): pydicom.dcmread(path).pixel_array"
+)
+
+
+def speed(options):
+    films, out = as_dicom(options, "shenzhen", options.films) / "images", options.work / "segmented"
+    ours = pleura("segment", films, "--out", fresh(out))
+    print(f"pleura: {ours:.1f} s for {options.films} films", flush=True)
+
+    def on_each_core():
+        cores, alone, start = os.cpu_count(), os.environ | {"OMP_NUM_THREADS": "1"}, time.monotonic()
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(lambda part: measured(PLAIN, films, out, part, cores, environment=alone), range(cores)))
+        return time.monotonic() - start
+
+    peers = {
+        "the plain script": lambda: measured(PLAIN, films, fresh(out))[0],
+        "the plain script, once on each core": on_each_core,
+        "decoding alone, by pydicom": lambda: measured("-c", DECODE, films)[0],
+    }
+    for name, run in peers.items():
+        print(f"{name}: {(seconds := run()):.1f} s, {seconds / ours:.2f} times ours", flush=True)
+
+
+def memory(options):
+    films = sorted((options.data / "cxr" / "openist" / "images").iterdir())
+    for count in (1000, 10_000):
+        folder, out = linked(films, options.work / f"many-{count}", count), fresh(options.work / "segmented")
+        seconds, peak = measured("-m", "pleura", "segment", folder, "--out", out)
+        again = pleura("segment", folder, "--out", out)
+        print(f"{count} small films: {seconds:.0f} s, {peak:.3f} GB; {again:.1f} s when all are done", flush=True)
+
+
+def quality(options):
+    films = []
+    for site in ("wingspan", "wingspan-f", "openist", "shenzhen", "montgomery"):
+        labelled = options.data / "cxr" / site
+        pleura("segment", labelled / "images", "--out", out := fresh(options.work / "segmented"))
+        films += [(score, row["status"] == "ok") for row, score in film_scores(out, labelled, "lungs")]
+    scores, passed = np.array(films).T
+    for name, chosen in (
+        ("under 70", scores < 0.7),
+        ("from 70 to 90", abs(scores - 0.8) <= 0.1),
+        ("over 90", scores > 0.9),
+    ):
+        print(f"lung Jaccard {name}: {passed[chosen].sum():.0f} of {chosen.sum()} are ok", flush=True)
+    for model in ([], ["--model", options.model]) if options.model else ([],):
+        command = [sys.executable, "-m", "pleura", "evaluate", options.data / "cxr" / "wingspan-f", "--json", *model]
+        error = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["ctr_error"]
+        print(f"CTR error on wingspan-f, {'federated' if model else 'starting weights'}: {error}")
+
+
+def main():
+    parts = {part.__name__: part for part in (speed, memory, quality)}
+    parser = arguments(__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--films", type=int, default=500)
+    parser.add_argument("--model", type=Path, help="a federated model, for the ratio's error")
+    options = parser.parse_args()
+    parts[options.part](options)
+
+
+if __name__ == "__main__":
+    main()

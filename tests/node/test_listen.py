@@ -1,0 +1,140 @@
+"""`pleura listen`, between real DICOM peers on loopback."""
+
+import io
+import json
+import socket
+import subprocess
+
+import highdicom
+import httpx
+import pydicom
+import pytest
+from pydicom import uid
+from pynetdicom import AE, evt
+
+from pleura_node.pacs.peers import Caller, Destination
+from pleura_node.results.dicom_objects import to_bytes
+from pleura_shared.errors import PleuraError
+from processes import free_port
+from support import needs, overlap, phantom, radiograph, read_results, wait_for
+
+
+def is_open(port, host="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+@pytest.fixture
+def listener(start, tmp_path):
+    def begin(destination, *options):
+        send_to = f"PACS@127.0.0.1:{destination}"
+        command = start("listen", "--out", tmp_path / "out", "--port", begin.port, "--send-to", send_to, *options)
+        wait_for(lambda: "Listening" in command.err or not command.running)
+        return command
+
+    begin.port = free_port()
+    return begin
+
+
+def store(port, dataset, title="PACS", source="127.0.0.1"):
+    """The status, or None if the listener will not talk."""
+    entity = AE(title)
+    entity.add_requested_context(dataset.SOPClassUID, dataset.file_meta.TransferSyntaxUID)
+    association = entity.associate("127.0.0.1", port, bind_address=(source, 0))
+    if not association.is_established:
+        return None
+    status = association.send_c_store(dataset).Status
+    association.release()
+    return status
+
+
+@needs("Orthanc")
+def test_a_round_trip_through_orthanc(listener, tmp_path):
+    dicom_port, http_port = free_port(), free_port()
+    settings = {
+        "StorageDirectory": str(tmp_path / "orthanc"),
+        "DicomAet": "PACS",
+        "DicomPort": dicom_port,
+        "HttpPort": http_port,
+        "RemoteAccessAllowed": False,
+        "DicomAlwaysAllowStore": False,
+        "DicomCheckModalityHost": True,
+        "DicomModalities": {"pleura": ["PLEURA", "127.0.0.1", listener.port]},
+    }
+    (tmp_path / "orthanc.json").write_text(json.dumps(settings))
+    listener(dicom_port, "--allow", "PACS")
+    films = [radiograph(patient="MARKER"), radiograph(patient="MARKER", inverse=True)]
+    films[1].compress(uid.JPEGLSLossless)
+    with (
+        subprocess.Popen(["Orthanc", tmp_path / "orthanc.json"], stderr=subprocess.DEVNULL) as orthanc,
+        httpx.Client(base_url=f"http://127.0.0.1:{http_port}", timeout=60) as pacs,
+    ):
+        try:
+            wait_for(lambda: is_open(http_port))
+            pacs.post("/modalities/pleura/echo", json={}).raise_for_status()
+            sent = [pacs.post("/instances", content=to_bytes(film)).json()["ID"] for film in films]
+            pacs.post("/modalities/pleura/store", json=sent).raise_for_status()
+            wait_for(lambda: len(pacs.get("/instances").json()) == 6)
+            assert len(pacs.get("/studies").json()) == 2
+            held = [pacs.get(f"/instances/{one}/file").content for one in pacs.get("/instances").json()]
+        finally:
+            orthanc.kill()
+
+    objects = {(one.StudyInstanceUID, one.Modality): one for one in map(pydicom.dcmread, map(io.BytesIO, held))}
+    for film in films:
+        seg = highdicom.seg.Segmentation.from_dataset(objects[film.StudyInstanceUID, "SEG"])
+        lungs = seg.get_pixels_by_source_instance([film.SOPInstanceUID])[0, ..., :2].any(2)
+        assert overlap(lungs, phantom()[1]["lungs"]) > 0.93
+        assert objects[film.StudyInstanceUID, "SR"].PatientID == "MARKER"
+    wait_for(lambda: len(read_results(tmp_path / "out")) == 2)
+
+
+def test_nothing_is_lost_to_a_kill_or_to_a_destination_that_is_down_or_refuses(listener, tmp_path):
+    port, received, attempts = free_port(), {}, []
+    films = [radiograph(patient="MARKER") for _ in range(6)]
+    first = listener(port, "--allow", "PACS")
+    assert [store(listener.port, film) for film in films] == [0] * 6
+    first.kill()
+    second = listener(port, "--allow", "PACS")
+    wait_for(lambda: "Could not send" in second.err)
+
+    def refuse_at_first(event):
+        attempts.append(event)
+        if len(attempts) <= 3:
+            return 0xA700
+        received[event.dataset.SOPInstanceUID] = event.dataset.StudyInstanceUID
+        return 0
+
+    destination = AE("PACS")
+    for sop_class in (uid.SegmentationStorage, uid.ComprehensiveSRStorage):
+        destination.add_supported_context(sop_class, uid.ImplicitVRLittleEndian)
+    destination.start_server(("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, refuse_at_first)])
+    try:
+        assert store(listener.port, films[0]) == 0  # a second time
+        wait_for(lambda: len(received) >= 12 and not list((tmp_path / "out").glob("*box/*.dcm")))
+    finally:
+        destination.shutdown()
+    assert sorted(received.values()) == sorted(film.StudyInstanceUID for film in films * 2)
+    wait_for(lambda: len(read_results(tmp_path / "out")) == 6)
+    assert "MARKER" not in first.err + second.err + (tmp_path / "out" / "report.html").read_text()
+
+
+def test_only_listed_callers_and_radiographs_get_in(listener):
+    command = listener(free_port(), "--allow", "PACS@127.0.0.1")
+    assert store(listener.port, radiograph(), title="STRANGER") is None
+    assert store(listener.port, radiograph(), source="127.0.0.2") is None
+    assert "Refused 'STRANGER'" in command.err
+    scan = radiograph()
+    scan.SOPClassUID = uid.CTImageStorage
+    assert store(listener.port, scan) is None
+    assert not is_open(listener.port, "127.0.0.2")
+    assert store(listener.port, radiograph()) == 0
+
+
+def test_peers_are_checked():
+    assert Destination.parse(" MY PACS@[::1]:104") == Destination("MY PACS", "::1", 104)
+    for text in ("PACS", "PACS@host", "PACS@host:0", "@host:104", "A_TITLE_THAT_IS_TOO_LONG@host:104"):
+        with pytest.raises(PleuraError):
+            Destination.parse(text)
+    with pytest.raises(PleuraError, match="Name its machine"):
+        Caller.parse("PACS", "0.0.0.0")
