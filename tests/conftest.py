@@ -46,7 +46,7 @@ def start():
     yield begin
     for command in commands:
         command.kill()
-        print(command.err[-1500:])
+        print(command.err[-600:])
 
 
 @pytest.fixture(scope="session")

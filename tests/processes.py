@@ -12,7 +12,7 @@ _forks.set_forkserver_preload(
     [
         "pleura.cli",
         "pleura.demo",
-        "pleura_coordinator.rounds",
+        "pleura_coordinator.conductor",
         "pleura_coordinator.server",
         "pleura_node.join",
         "pleura_node.officer",

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import socket
 import sys
 import time
 from functools import cache
@@ -88,3 +89,8 @@ def round_of(plan, number=2, **changes):
     return Round(
         plan=plan, number=number, sites=sites, structures=STRUCTURES, translating=number == 1, weights=start
     ).model_copy(update=changes)
+
+
+def is_open(port, host="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0

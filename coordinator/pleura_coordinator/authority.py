@@ -10,20 +10,19 @@ from cryptography.hazmat.primitives import hashes
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import PEM, PublicKey, own_key
 
-LIFETIME = timedelta(days=3650)
+LIFETIME = timedelta(days=90)
+_NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)  # RFC 5280 4.1.2.5. Sites pin the authority, so it must last.
 _NAME = "pleura coordinator authority"
 
 
 class Authority:
     def __init__(self, home: Path) -> None:
         """Makes its key and certificate if `home` has none."""
-        self._key, self.certificate_file = own_key(home / "authority.key"), home / "authority.crt"
+        self.key, self.certificate_file = own_key(home / "authority.key"), home / "authority.crt"
         if not self.certificate_file.exists():
-            only_signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-            extensions = [x509.BasicConstraints(ca=True, path_length=0), only_signs_certificates]
-            write_atomically(
-                self.certificate_file, self._issue(_NAME, self._key.public_key(), extensions), private=True
-            )
+            only_signs = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+            extensions = [x509.BasicConstraints(ca=True, path_length=0), only_signs]
+            write_atomically(self.certificate_file, self._issue(_NAME, self.key.public_key(), extensions), private=True)
 
     def certify_server(self, host: str, key: PublicKey) -> bytes:
         try:
@@ -37,22 +36,22 @@ class Authority:
         return self._issue(site, key, [x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CLIENT_AUTH])])
 
     def _issue(self, subject: str, key: PublicKey, extensions: list[x509.ExtensionType]) -> bytes:
-        now = datetime.now(UTC)
+        now, is_own = datetime.now(UTC), key == self.key.public_key()
         builder = x509.CertificateBuilder(
             issuer_name=_common_name(_NAME),
             subject_name=_common_name(subject),
             public_key=key,
             serial_number=x509.random_serial_number(),
             not_valid_before=now - timedelta(days=1),
-            not_valid_after=now + LIFETIME,
+            not_valid_after=_NEVER if is_own else now + LIFETIME,
         )
         identifiers = [
             x509.SubjectKeyIdentifier.from_public_key(key),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()),
         ]
         for extension in (*extensions, *identifiers):
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage))
-        return builder.sign(self._key, hashes.SHA384()).public_bytes(PEM)
+        return builder.sign(self.key, hashes.SHA384()).public_bytes(PEM)
 
 
 def _common_name(text: str) -> x509.Name:

@@ -28,11 +28,11 @@ class Sites:
     def online(self) -> dict[str, Session]:
         connected, sessions = self.grid.sessions(), {}
         for site, member in self.roster.read().members.items():
-            if (node_id := self.grid.node_id(member.key)) in connected:
+            if (node_id := self.grid.node_id(member)) in connected:
                 sessions[site] = Session(node_id, connected[node_id], member.key)
         if set(sessions) != self._published:
+            self._home.store_online(set(sessions))
             self._published = set(sessions)
-            self._home.store_online(self._published)
         return sessions
 
 
@@ -41,22 +41,28 @@ class Exchange:
 
     def __init__(self, sites: Sites, instruction: Callable[[str], Instruction]) -> None:
         self._sites, self._instruction = sites, instruction
-        self._open: dict[str, tuple[Session, str]] = {}
-        self._not_before: dict[str, float] = {}
+        self._open: dict[str, str] = {}  # the ticket of each site's unanswered message
+        self._asked_in: dict[str, Session] = {}
+        self._not_before: dict[str, float] = {}  # unless it has reconnected
         self.replies: dict[str, Reply] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._open)
 
     def advance(self, wanted: Iterable[str]) -> set[str]:
         """Sends and collects what it can. Returns the sites that are online and have yet to answer."""
         online = self._sites.online()
-        for site, (session, _) in list(self._open.items()):
+        for site in list(self._open):
             self._collect(site)
-            if site in self._open and online.get(site) != session:
+            if site in self._open and online.get(site) != self._asked_in[site]:
                 self._drop(site)
         pending = {site for site in wanted if site in online and site not in self.replies}
         for site in pending - set(self._open):
-            if time.monotonic() >= self._not_before.get(site, 0):
+            if time.monotonic() >= self._not_before.get(site, 0) or online[site] != self._asked_in.get(site):
+                self._asked_in[site] = online[site]
                 body = self._instruction(site).model_dump_json().encode()
-                self._open[site] = online[site], self._sites.grid.send(online[site].node_id, body)
+                self._open[site] = self._sites.grid.send(online[site].node_id, body)
         return pending
 
     def ask_again(self, site: str, after_seconds: float) -> None:
@@ -68,9 +74,8 @@ class Exchange:
             self._drop(site)
 
     def _collect(self, site: str) -> None:
-        session, ticket = self._open[site]
         try:
-            if (body := self._sites.grid.receive(ticket, session.key)) is None:
+            if (body := self._sites.grid.receive(self._open[site], self._asked_in[site].key)) is None:
                 return
             self.replies[site] = REPLY.validate_json(body)
         except ConnectionError:
@@ -80,4 +85,4 @@ class Exchange:
         self._drop(site)
 
     def _drop(self, site: str) -> None:
-        self._sites.grid.forget(self._open.pop(site)[1])
+        self._sites.grid.forget(self._open.pop(site))

@@ -3,9 +3,11 @@
 There is no SuperLink process, Control API or app bundle, so nothing can send a site code.
 """
 
+import asyncio
 import base64
 import logging
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
@@ -32,10 +34,13 @@ from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
 from flwr.superlink.routers.fleet.router import router
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 
+from pleura_coordinator.roster import Member
 from pleura_shared.identity import PublicKey, is_signed
 
 KEY_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER
+POLL_SECONDS = 5  # that a site's poll is held open while there is nothing for it
 _HEARTBEAT_SECONDS = 10
+_OBJECTS_IN_A_REPLY = 3
 
 
 def key_header(key: PublicKey) -> str:
@@ -52,25 +57,31 @@ class FleetGrid(InMemoryGrid):
         super().__init__(self._factory)
         self._store = self.state.object_store
         self._headers: dict[str, Message] = {}  # of replies whose content is still on its way
+        self._members: dict[str, tuple[int, str]] = {}  # by certificate: the node's id and its key header
+        self._polls: dict[int, Callable[[], object]] = {}  # by node: a way to wake the poll that it has open
+        self._arrival, self._registering = threading.Event(), threading.Lock()
         self._open_run()
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
         app.state.linkstate_factory, app.state.enable_supernode_auth = self._factory, True
         app.include_router(router)
-        app.add_middleware(BaseHTTPMiddleware, dispatch=self._allow_reconnection)
+        app.add_middleware(BaseHTTPMiddleware, dispatch=self._around_routes)
         app.add_middleware(NodeAuthMiddleware)
         app.add_middleware(ProtobufTranslationMiddleware)
         app.add_middleware(BaseHTTPMiddleware, dispatch=http_error_translator)
         return app
 
-    def node_id(self, key: PublicKey) -> int:
-        """Registers the key if it is new."""
-        encoded = public_key_to_bytes(key)
-        if self.state.get_node_id_by_public_key(encoded) is None:
-            with suppress(ValueError):  # another thread was first
-                self.state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, encoded, _HEARTBEAT_SECONDS)
-        return self.state.get_node_id_by_public_key(encoded) or 0
+    def node_id(self, member: Member) -> int:
+        return self._registered(member)[0]
+
+    def header_of(self, member: Member) -> str:
+        return self._registered(member)[1]
+
+    def wait(self, seconds: float) -> None:
+        """Returns early when part of a reply has come."""
+        self._arrival.wait(seconds)
+        self._arrival.clear()
 
     def sessions(self) -> dict[int, str]:
         """When each online node connected. Call it often: it also keeps Flower's run alive."""
@@ -81,6 +92,8 @@ class FleetGrid(InMemoryGrid):
     def send(self, node_id: int, body: bytes) -> str:
         content = RecordDict({"pleura": ConfigRecord({"body": body})})
         (ticket,) = self.push_messages([Message(content, node_id, MessageType.TRAIN)])
+        if wake := self._polls.get(node_id):
+            wake()
         return ticket
 
     def receive(self, ticket: str, key: PublicKey) -> bytes | None:
@@ -111,10 +124,23 @@ class FleetGrid(InMemoryGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         for ticket in message_ids:
             if ticket not in self._headers:
-                for header in self.state.get_message_res({ticket}, TaskIdentity.run_id):
-                    self._headers[ticket] = header
+                try:
+                    for header in self.state.get_message_res({ticket}, TaskIdentity.run_id):
+                        self._headers[ticket] = header
+                except KeyError as error:  # it was withdrawn when its site reconnected
+                    raise ConnectionError from error
             if reply := self._whole(self._headers.get(ticket)):
                 yield reply
+
+    def _registered(self, member: Member) -> tuple[int, str]:
+        with self._registering:
+            if member.certificate not in self._members:
+                encoded = public_key_to_bytes(member.key)
+                node_id = self.state.get_node_id_by_public_key(encoded) or self.state.create_node(
+                    NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, encoded, _HEARTBEAT_SECONDS
+                )
+                self._members[member.certificate] = node_id, key_header(member.key)
+            return self._members[member.certificate]
 
     def _whole(self, header: Message | None) -> Message | None:
         if header is None or header.has_error():
@@ -141,10 +167,37 @@ class FleetGrid(InMemoryGrid):
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = run.primary_task_id, run_id, SUPERLINK_NODE_ID
         self.set_run(run)
 
-    async def _allow_reconnection(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
-        """Flower refuses a node that it still thinks is online, which would keep a restarted site out for 20 s."""
-        if request.method == "POST" and request.url.path == "/v1/fleet/activate-node":
-            self.state.deactivate_node(
-                self.state.get_node_id_by_public_key(request.state.protobuf_request.public_key) or 0
-            )
-        return await call_next(request)
+    async def _around_routes(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
+        """Runs after Flower has checked who is calling."""
+        route, asked = request.url.path.rpartition("/")[2], getattr(request.state, "protobuf_request", None)
+        if asked is None:
+            return Response(status_code=404)
+        if route == "activate-node":  # Flower would keep a restarted site out for 20 s, thinking it still online
+            node_id = self.state.get_node_id_by_public_key(asked.public_key) or 0
+            self.state.deactivate_node(node_id)
+            self._polls.pop(node_id, None)
+            # Its new session will be asked afresh, and the old questions withdrawn, perhaps as it reads them.
+            self.state.delete_messages(self._unread(node_id))
+        elif route == "pull-messages" and not await self._hold(asked.node.node_id):
+            return Response(status_code=409)
+        elif route == "push-messages":
+            parts = sum(len(list(iterate_object_tree(tree))) for tree in asked.message_object_trees)
+            if parts > _OBJECTS_IN_A_REPLY:  # each could be as large as a body may be
+                return Response(status_code=413)
+        response = await call_next(request)
+        if route == "push-object":
+            self._arrival.set()
+        return response
+
+    async def _hold(self, node_id: int) -> bool:
+        """Waits for a message. False if the poll is a dead process's, for a message that it took would be lost."""
+        bell, loop = asyncio.Event(), asyncio.get_running_loop()
+        wake = self._polls[node_id] = lambda: loop.call_soon_threadsafe(bell.set)
+        if not self._unread(node_id):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(bell.wait(), POLL_SECONDS)
+        return self._polls.get(node_id) is wake
+
+    def _unread(self, node_id: int) -> set[str]:
+        stored = [message.metadata for message in list(self.state.message_ins_store.values())]  # type: ignore[attr-defined]
+        return {one.message_id for one in stored if one.dst_node_id == node_id and not one.delivered_at}

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pleura_shared.errors import PleuraError
-from pleura_shared.files import write_atomically
 from pleura_shared.identity import Address
 from pleura_shared.locks import is_held
 from pleura_shared.records import Name, Stored
@@ -14,6 +13,7 @@ DEFAULT_PORT = 9443
 
 class Settings(Stored):
     address: Address
+    page_port: int = 0
 
 
 class Presence(Stored):
@@ -36,18 +36,18 @@ class CoordinatorHome:
     def is_serving(self) -> bool:
         return self.is_set_up and is_held(self.serving_lock)
 
-    def address(self) -> Address:
-        path = self.root / "settings.json"
+    def settings(self) -> Settings:
         if not self.is_set_up:
             raise PleuraError(
                 f"No coordinator is set up in {self.root}. Start `pleura coordinator serve`, or check --home."
             )
-        return Settings.parse(path.read_bytes(), path).address
+        return Settings.load(self.root / "settings.json")
 
-    def store_address(self, address: Address) -> None:
-        write_atomically(
-            self.root / "settings.json", Settings(address=address).model_dump_json().encode(), private=True
-        )
+    def address(self) -> Address:
+        return self.settings().address
+
+    def store_settings(self, settings: Settings) -> None:
+        settings.store(self.root / "settings.json")
 
     def require_serving(self) -> None:
         if not self.is_serving:
@@ -56,9 +56,7 @@ class CoordinatorHome:
             )
 
     def online(self) -> tuple[str, ...]:
-        path = self.root / "online.json"
-        return Presence.parse(path.read_bytes(), path).online if path.exists() else ()
+        return (Presence.load_if_there(self.root / "online.json") or Presence()).online
 
     def store_online(self, sites: set[str]) -> None:
-        presence = Presence(online=tuple(sorted(sites)))
-        write_atomically(self.root / "online.json", presence.model_dump_json().encode(), private=True, durable=False)
+        Presence(online=tuple(sorted(sites))).store(self.root / "online.json", durable=False)

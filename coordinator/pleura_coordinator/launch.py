@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 
 from pleura_coordinator.home import CoordinatorHome
@@ -36,6 +37,7 @@ def launch(
     min_sites: int = 2,
     start: Path | None = None,
     translator: bool = True,
+    secure_aggregation: bool = True,
     check: Callable[[], None] = lambda: None,
 ) -> None:
     """Start a run, or go back to the same one if it is still training. `check` is called while waiting."""
@@ -58,7 +60,15 @@ def launch(
             held.enter_context(exclusively(folder.launcher_lock, _BUSY))
             plan = calibrate(secrets.token_hex(8), epsilon, rounds, SAMPLE_RATE)
             model.save(folder.start_model, private=True)
-            folder.write(RunState(plan=plan, epsilon=epsilon_of(plan), min_sites=min_sites, translator=translator))
+            state = RunState(
+                plan=plan,
+                epsilon=epsilon_of(plan),
+                min_sites=min_sites,
+                translator=translator,
+                secure_aggregation=secure_aggregation,
+                launched=datetime.now(UTC),
+            )
+            folder.write(state)
         for _ in track(_rounds(coordinator, folder, check), "Rounds", rounds):
             pass
     state = folder.read()

@@ -10,11 +10,11 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
+from pydantic import Field
 
 from pleura_coordinator.authority import Authority
 from pleura_shared.errors import PleuraError
-from pleura_shared.files import write_atomically
-from pleura_shared.identity import PublicKey, digest
+from pleura_shared.identity import PublicKey, certified_key, digest, is_due_for_renewal
 from pleura_shared.locks import lock
 from pleura_shared.records import Name, Record, Stored
 from pleura_shared.wire import Enrolment
@@ -33,12 +33,12 @@ class Member(Record):
 
     @property
     def key(self) -> PublicKey:
-        return _public_key(self.certificate)
+        return certified_key(self.certificate)
 
 
 class Listing(Stored):
-    invited: dict[Name, Invitation] = {}  # noqa: RUF012 (pydantic copies defaults)
-    members: dict[Name, Member] = {}  # noqa: RUF012
+    invited: dict[Name, Invitation] = Field(default_factory=dict)
+    members: dict[Name, Member] = Field(default_factory=dict)
 
 
 class Roster:
@@ -65,19 +65,23 @@ class Roster:
                 raise PleuraError(f"There is no site named {site!r}. `pleura coordinator status` lists them.")
 
     def enrol(self, enrolment: Enrolment) -> str:
-        """The site's certificate. Asking again with the same key is safe, in case the first answer was lost."""
+        """The site's certificate. A member's key can always ask again, in case an answer was lost, or to renew."""
         key, secret = _requested_key(enrolment), digest(enrolment.secret)
         with self._editing() as listing:
-            for member in listing.members.values():
-                if member.secret_sha256 == secret and member.key == key:
-                    return member.certificate
+            holder = next((name for name, member in listing.members.items() if member.key == key), None)
             site = next((name for name, invite in listing.invited.items() if invite.secret_sha256 == secret), None)
-            if site is None:
+            if site:
+                if listing.invited.pop(site).expires < datetime.now(UTC):
+                    raise PleuraError("it has expired. Ask for a new one.")
+                if holder not in (None, site):
+                    raise PleuraError("this key belongs to another site. Use a new --home.")
+            elif holder and (not enrolment.secret or secret == listing.members[holder].secret_sha256):
+                site, member = holder, listing.members[holder]
+                if not is_due_for_renewal(member.certificate):
+                    return member.certificate
+                secret = member.secret_sha256
+            else:
                 raise PleuraError("it was used already, replaced or revoked. Ask for a new one.")
-            if listing.invited.pop(site).expires < datetime.now(UTC):
-                raise PleuraError("it has expired. Ask for a new one.")
-            if any(member.key == key for name, member in listing.members.items() if name != site):
-                raise PleuraError("this key belongs to another site. Use a new --home.")
             certificate = Authority(self._home).certify_site(site, key).decode()
             listing.members[site] = Member(certificate=certificate, secret_sha256=secret)
         return certificate
@@ -87,17 +91,10 @@ class Roster:
         with lock(self._home / "roster.lock"):
             listing = self.read().model_copy(deep=True)
             yield listing
-            write_atomically(self._path, listing.model_dump_json(indent=1).encode(), private=True)
+            listing.store(self._path)
 
 
 _parse = lru_cache(1)(Listing.parse)
-
-
-@lru_cache(2048)
-def _public_key(certificate: str) -> PublicKey:
-    key = x509.load_pem_x509_certificate(certificate.encode()).public_key()
-    assert isinstance(key, PublicKey)
-    return key
 
 
 def _requested_key(enrolment: Enrolment) -> PublicKey:

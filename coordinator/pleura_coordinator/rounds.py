@@ -1,167 +1,147 @@
-"""One run, from the offer of its plan to its model. It can be stopped at any instant, and resumed."""
+"""One round: choose the sites, send them the weights, and get the sum of their steps."""
 
-import logging
 import time
 from contextlib import closing
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pleura_coordinator import live
 from pleura_coordinator.aggregation import Aggregator
-from pleura_coordinator.exchange import Exchange, Sites
-from pleura_coordinator.runs import Phase, RunFolder, RunState
-from pleura_shared import weights
-from pleura_shared.locks import is_held
-from pleura_shared.model import Model
-from pleura_shared.wire import REASONS, Acceptance, Charge, Code, Offer, Refusal, Reply, Round, Update
+from pleura_coordinator.exchange import Exchange
+from pleura_coordinator.live import LiveRun, reason
+from pleura_coordinator.recruiting import Recruiter
+from pleura_coordinator.runs import Sealed, reasons
+from pleura_shared import masking, weights
+from pleura_shared.wire import Masked, Reply, Round, Seed, Unmask, Update
 
-GRACE_SECONDS = 20  # for sites beyond the quorum to come online, at the start or after a restart
-DEADLINE_SECONDS = 3600  # for a site beyond the quorum that is online but silent
 TRANSLATING_EVERY = 3  # the translator triples a round's cost, and needs fewer steps than the segmenter
-_TICK = 0.1
-_PASSING = (Code.PAUSED, Code.FAILED)
-log = logging.getLogger(__name__)
+_LEAST_REST, _LONGEST_RETRY, _NEXT_OPENER = 60, 300, 3  # seconds
 
 
-class _Ended(Exception):
-    """Its arguments are the run's last phase and the reason."""
+class Rounds:
+    """An attempt that loses a site is made again. That is free, for a site takes each round's step only once."""
 
+    def __init__(self, run: LiveRun, recruiter: Recruiter, aggregator: Aggregator) -> None:
+        self._run, self._recruiter, self._aggregator = run, recruiter, aggregator
+        self._resting: dict[str, float] = {}  # sites that refused or were silent, and until when
+        self._began = 0.0
 
-class Conductor:
-    def __init__(self, folder: RunFolder, earlier: list[RunState], sites: Sites) -> None:
-        self._folder, self._earlier, self._sites, self._state = folder, earlier, sites, folder.read()
-        self._gone: dict[str, str] = {}  # sites that will not answer again, and why
-        self._started = time.monotonic()
+    def sum_of(self, number: int) -> tuple[Tensor, list[str]]:
+        """The sum of the sites' contributions, and whose they are."""
+        state, self._began = self._run.state, time.monotonic()
+        if state.masked:
+            # Once a box may have been opened, only that attempt may finish: two sums could be subtracted.
+            sealed = self._run.folder.read_sealed(number) or self._seal(number)
+            total = masking.unmask(np.frombuffer(sealed.total, masking.WORD), self._seed(number, sealed))
+            return torch.from_numpy(total), list(sealed.peers)
+        while len(updates := self._attempt(number, self._muster(number))) < state.quorum:
+            pass
+        counts = self._run.state.noised_patients
+        terms = (
+            self._aggregator.contribution(site, weights.decode(update.weights), counts[site])
+            for site, update in updates.items()
+        )
+        return sum(terms, torch.zeros_like(self._aggregator.weights)), list(updates)
 
-    def conduct(self) -> None:
-        torch.set_num_threads(1)  # averaging is light, and nodes may share this machine
-        aggregator = None
-        ending: tuple[Phase, str] = ("finished", "")
-        try:
-            if self._state.phase == "waiting":
-                self._recruit()
-            aggregator = Aggregator(Model.load(self._folder.start_model), self._state)
-            if self._state.rounds_done:
-                aggregator.restore(self._folder.checkpoint(self._state.rounds_done))
-            for number in range(self._state.rounds_done + 1, self._state.plan.rounds + 1):
-                aggregator.merge(self._round(aggregator, number), self._state.noised_patients)
-                aggregator.save(self._folder.checkpoint(number))
-                self._change(rounds_done=number, note="")
-                self._folder.checkpoint(number - 1).unlink(missing_ok=True)
-                log.info("Round %d of %d is done.", number, self._state.plan.rounds)
-        except _Ended as end:
-            ending = end.args
-        if aggregator and self._state.rounds_done:  # the budget is spent, so even a cut-short run keeps its model
-            aggregator.model(self._state).save(self._folder.result, private=True)
-        self._change(phase=ending[0], note=ending[1])
+    def _muster(self, number: int) -> set[str]:
+        """The sites to ask. It waits until they are a quorum."""
+        run, short, retry_at = self._run, False, 0.0
+        while True:
+            self._recruiter.admit_latecomers(short_of_quorum=short)
+            self._aggregator.follow(run.state)
+            online, now = run.sites.online().keys() & run.state.cohort.keys(), time.monotonic()
+            ready = {site for site in online if self._resting.get(site, 0) <= now}
+            settled = online == run.state.cohort.keys() or run.age > live.GRACE_SECONDS
+            if settled and len(ready) >= run.state.quorum:
+                return ready
+            if short := settled:
+                self._say_waiting(number, run.state.cohort.keys() - ready, online)
+                retry_at = retry_at or now + min(_LONGEST_RETRY, max(2, (now - self._began) / 4))
+                if now > retry_at:
+                    self._resting.clear()
+            run.tick()
 
-    def _recruit(self) -> None:
-        """No site trains until enough have accepted the plan."""
-        needed, plan = self._state.min_sites, self._state.plan
-        with closing(Exchange(self._sites, lambda site: Offer(plan=plan, history=self._history(site)))) as exchange:
+    def _attempt(self, number: int, chosen: set[str]) -> dict[str, Update | Masked]:
+        """Ends when nobody who is online is still at work."""
+        run, aggregator, began = self._run, self._aggregator, time.monotonic()
+        instruction = Round(
+            plan=run.state.plan,
+            number=number,
+            sites=aggregator.sites,
+            structures=aggregator.structures,
+            translating=run.state.translator and number % TRANSLATING_EVERY == 1,
+            weights=weights.encode(aggregator.weights),
+            peers={site: run.state.mask_keys[site] for site in sorted(chosen) if run.state.masked},
+        )
+        faults: dict[str, str] = {}
+        with closing(Exchange(run.sites, lambda site: instruction.with_history(run.history(site)))) as exchange:
             while True:
-                self._tick()
-                if not is_held(self._folder.launcher_lock):
-                    raise _Ended("cancelled", "The command that launched it stopped before training began.")
-                listing = self._sites.roster.read()
-                pending = exchange.advance(listing.members)
-                replies = {site: reply for site, reply in exchange.replies.items() if site in listing.members}
-                cohort = {
-                    site: reply.structures
-                    for site, reply in replies.items()
-                    if isinstance(reply, Acceptance) and reply.run == plan.run
-                }
-                refusals = {site: _reason(reply) for site, reply in replies.items() if site not in cohort}
-                absent = {*listing.members, *listing.invited} - set(replies)
-                settled = not absent or self._waited(DEADLINE_SECONDS if pending else GRACE_SECONDS)
-                if len(cohort) >= needed and settled:
-                    note = _reasons("Going on without these sites:", refusals) if refusals else ""
-                    self._change(phase="training", cohort=cohort, note=note)
-                    return
-                if (
-                    refusals
-                    and not pending
-                    and (len(cohort) + len(absent) < needed or (len(replies) >= needed and settled))
-                ):
-                    heading = f"{len(cohort)} of the {needed} sites needed accept the plan. No budget was spent."
-                    raise _Ended("failed", _reasons(heading, refusals))
-                missing = f" Not heard from: {', '.join(sorted(absent))}." if absent else ""
-                self._change(note=f"Waiting for sites: {len(cohort)} ready, {needed} needed.{missing}")
+                run.tick()
+                at_work = exchange.advance(chosen)
+                for site in exchange.replies.keys() - faults.keys():
+                    faults[site] = self._fault(site, exchange.replies[site], instruction)
+                good = {site for site, fault in faults.items() if not fault}
+                if not at_work or (len(good) >= run.state.quorum and time.monotonic() - began > live.DEADLINE_SECONDS):
+                    break
+        faults |= dict.fromkeys(at_work, "it did not answer in time")
+        now = time.monotonic()
+        self._resting |= {site: now + max(_LEAST_REST, now - began) for site in faults.keys() - good}
+        run.change(excused={site: why for site, why in (run.state.excused | faults).items() if why})
+        replies = exchange.replies.items()
+        return {site: reply for site, reply in replies if site in good and isinstance(reply, Update | Masked)}
 
-    def _round(self, aggregator: Aggregator, number: int) -> dict[str, Tensor]:
-        """Ends when a quorum has answered, and nobody who is online is still at work."""
-        plan, needed, sent = self._state.plan, self._state.min_sites, weights.encode(aggregator.weights)
-
-        def instruction(site: str) -> Round:
-            return Round(
-                plan=plan,
-                history=self._history(site),
-                number=number,
-                sites=aggregator.sites,
-                structures=aggregator.structures,
-                translating=self._state.translator and number % TRANSLATING_EVERY == 1,
-                weights=sent,
-            )
-
-        updates: dict[str, Tensor] = {}
-        excused: dict[str, str] = {}
-        began = time.monotonic()
-        with closing(Exchange(self._sites, instruction)) as exchange:
-            while True:
-                self._tick()
-                revoked = set(self._state.cohort) - set(self._sites.roster.read().members)
-                self._gone |= dict.fromkeys(revoked, "it was revoked")
-                live = set(self._state.cohort) - set(self._gone)
-                if len(live) < needed:
-                    raise _Ended("failed", _reasons(f"Fewer than {needed} sites are left.", self._gone))
-                pending = exchange.advance(live)
-                for site in live & set(exchange.replies) - set(updates):
-                    reply = exchange.replies[site]
-                    if isinstance(reply, Refusal) and reply.code in _PASSING:
-                        excused[site] = _reason(reply)
-                        exchange.ask_again(site, min(60, max(2, (time.monotonic() - began) / 4)))
-                    elif (update := self._accept(site, reply, number, len(aggregator.weights))) is not None:
-                        updates[site] = update
-                missing, at_work = live - set(updates), pending - set(excused)
-                overdue = time.monotonic() - began > DEADLINE_SECONDS
-                if len(updates) >= needed and (not missing or overdue or (not at_work and self._waited(GRACE_SECONDS))):
-                    return updates
-                if missing and not at_work and self._waited(GRACE_SECONDS):
-                    why = {site: excused.get(site, "it is offline") for site in missing}
-                    self._change(note=_reasons(f"Round {number} is waiting for a quorum of {needed}.", why))
-
-    def _accept(self, site: str, reply: Reply, number: int, length: int) -> Tensor | None:
-        if not isinstance(reply, Update) or (reply.run, reply.number) != (self._state.plan.run, number):
-            self._gone[site] = _reason(reply)
-            return None
-        self._change(noised_patients=self._state.noised_patients | {site: reply.noised_patients})
+    def _fault(self, site: str, reply: Reply, asked: Round) -> str:
+        """What is wrong with a reply, if anything. Even a bad update shows that the site has spent the run's ε."""
+        if not isinstance(reply, Update | Masked) or (reply.run, reply.number) != (asked.plan.run, asked.number):
+            return reason(reply)
+        self._run.change(noised_patients={site: reply.noised_patients} | self._run.state.noised_patients)
+        if isinstance(reply, Masked) != bool(asked.peers):
+            return "it answered another question"
+        if isinstance(reply, Masked):
+            boxes = asked.peers.keys() if site == masking.keeper(asked.peers) else set()
+            whole = len(reply.weights) == 2 * len(asked.weights) and reply.boxes.keys() == boxes
+            return "" if whole else "it sent a masked update of the wrong shape"
         try:
-            return weights.decode(reply.weights, length)
+            self._aggregator.check_length(len(weights.decode(reply.weights)))
         except ValueError as error:
-            self._gone[site] = f"it sent {error}"
-            return None
+            return f"it sent {error}"
+        return ""
 
-    def _history(self, site: str) -> tuple[Charge, ...]:
-        runs = [run for run in (*self._earlier, self._state) if site in run.noised_patients]
-        return tuple(Charge(run=run.plan.run, epsilon=run.epsilon) for run in runs)
+    def _seal(self, number: int) -> Sealed:
+        """Masks cancel only if every site that was asked has answered."""
+        while (updates := self._attempt(number, chosen := self._muster(number))).keys() != chosen:
+            pass
+        peers = {site: self._run.state.mask_keys[site] for site in sorted(chosen)}
+        total = sum(np.frombuffer(update.weights, masking.WORD) for update in updates.values())
+        kept = updates[masking.keeper(peers)]
+        assert isinstance(kept, Masked)
+        sealed = Sealed(peers=peers, boxes=kept.boxes, total=np.asarray(total, masking.WORD).tobytes())
+        self._run.folder.write_sealed(number, sealed)
+        return sealed
 
-    def _waited(self, seconds: float) -> bool:
-        return time.monotonic() - self._started > seconds
+    def _seed(self, number: int, sealed: Sealed) -> bytes:
+        """Any one peer can open its box. Another is asked every few seconds, until one does."""
+        run, began = self._run, time.monotonic()
 
-    def _tick(self) -> None:
-        time.sleep(_TICK)
-        if self._folder.cancel_marker.exists():
-            raise _Ended("cancelled", "The operator cancelled it.")
+        def instruction(site: str) -> Unmask:
+            return Unmask(plan=run.state.plan, number=number, peers=sealed.peers, box=sealed.boxes[site])
 
-    def _change(self, **fields: object) -> None:
-        if (changed := self._state.model_copy(update=fields)) != self._state:
-            self._folder.write(changed)
-            self._state = changed
+        with closing(Exchange(run.sites, instruction)) as exchange:
+            while True:
+                online, waited = sorted(run.sites.online().keys() & sealed.peers.keys()), time.monotonic() - began
+                exchange.advance(online[: 1 + int(waited / _NEXT_OPENER)])
+                for site, reply in list(exchange.replies.items()):
+                    if isinstance(reply, Seed) and (reply.run, reply.number) == (run.state.plan.run, number):
+                        return reply.seed
+                    exchange.ask_again(site, min(_LONGEST_RETRY, max(2, waited / 4)))
+                if waited > live.GRACE_SECONDS:
+                    run.change(note=f"Round {number} is waiting for any one of: {', '.join(sealed.peers)}.")
+                run.tick()
 
-
-def _reason(reply: Reply) -> str:
-    return REASONS[reply.code] if isinstance(reply, Refusal) else "it answered another question"
-
-
-def _reasons(heading: str, by_site: dict[str, str]) -> str:
-    return "\n  ".join([heading, *(f"{site}: {reason}" for site, reason in sorted(by_site.items()))])
+    def _say_waiting(self, number: int, missing: set[str], online: set[str]) -> None:
+        state, members = self._run.state, self._run.sites.roster.read().members
+        away = {site: "it is offline" if site in members else "it was revoked" for site in missing}
+        why = away | {site: state.excused[site] for site in missing & online & state.excused.keys()}
+        self._run.change(note=reasons(f"Round {number} is waiting for a quorum of {state.quorum}.", why))

@@ -14,6 +14,7 @@ from pleura.lifeline import HURRIED, LIFELINE_VARIABLE, SCHEDULED
 from pleura_coordinator.admin import invite
 from pleura_coordinator.home import CoordinatorHome
 from pleura_coordinator.launch import launch, load_start
+from pleura_coordinator.runs import latest_run, reasons
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.accounting import check_settings
 from pleura_shared.errors import PleuraError
@@ -88,6 +89,8 @@ def simulate(
         def check() -> None:
             for process in processes:
                 process.check()
+            if (run := latest_run(home)) and (excused := run.read().excused):
+                raise PleuraError(reasons("A site could not go on. Nothing was written.", excused))
 
         begin("The coordinator", "coordinator", "serve", "--host=127.0.0.1", "--port=0", f"--home={home}")
         while not CoordinatorHome(home).is_serving:

@@ -1,28 +1,38 @@
-"""Trading an invite for a certificate. The site's key is made here and never leaves."""
+"""Getting a certificate, by an invite or to replace one that will expire. The site's key is made here, and stays."""
 
 import httpx
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
 from pleura_node.home import NodeHome, trusting_only
+from pleura_node.link_faults import describe
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
-from pleura_shared.identity import PEM, Invite, own_key
-from pleura_shared.wire import Enrolment
+from pleura_shared.identity import PEM, Address, Invite, is_due_for_renewal, own_key
+from pleura_shared.wire import HEADERS, Enrolment
+
+_EXPLAINED = (400, 403, 429, 507)  # the coordinator's answer is a reason in words
 
 
 def enrol(home: NodeHome, invite: Invite) -> None:
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, invite.site)])
-    request = x509.CertificateSigningRequestBuilder(name).sign(own_key(home.key), hashes.SHA384())
-    body = Enrolment(secret=invite.secret, signing_request=request.public_bytes(PEM)).model_dump_json()
-    url = invite.coordinator.url
     try:
-        response = httpx.post(f"{url}/enrol", content=body, verify=trusting_only(invite.coordinator), timeout=60)
+        _fetch_certificate(home, invite.coordinator, invite.secret)
     except httpx.HTTPError as error:
-        raise PleuraError(
-            f"Could not enrol at {url}: {error}. Check that the coordinator is serving, that this machine may "
-            "reach that port, and that its clock is right. The invite is still good."
-        ) from error
-    if not response.is_success:
-        raise PleuraError(f"The coordinator refused the invite: {response.text[:200]}")
-    write_atomically(home.certificate, response.content, private=True)
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _EXPLAINED:
+            raise PleuraError(f"The coordinator refused the invite: {error.response.text[:200]}") from error
+        raise PleuraError(f"Could not enrol at {invite.coordinator.url}: {describe(error)}.") from error
+
+
+def renew_if_due(home: NodeHome, coordinator: Address) -> None:
+    """The key is the proof, so this works even if the node was off when its certificate expired."""
+    if is_due_for_renewal(home.certificate.read_text()):
+        _fetch_certificate(home, coordinator, b"")
+
+
+def _fetch_certificate(home: NodeHome, coordinator: Address, secret: bytes) -> None:
+    request = x509.CertificateSigningRequestBuilder(x509.Name([])).sign(own_key(home.key), hashes.SHA384())
+    body = Enrolment(secret=secret, signing_request=request.public_bytes(PEM)).model_dump_json()
+    response = httpx.post(
+        f"{coordinator.url}/enrol", content=body, headers=HEADERS, verify=trusting_only(coordinator), timeout=30
+    )
+    write_atomically(home.certificate, response.raise_for_status().content, private=True)

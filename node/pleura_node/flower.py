@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 
 import httpx
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -26,12 +25,17 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from pleura_node.enrolment import renew_if_due
 from pleura_node.home import NodeHome, trusting_only
+from pleura_node.link_faults import describe
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import Address, PrivateKey, own_key, sign
+from pleura_shared.wire import HEADERS
 
 _HEARTBEAT_EVERY, _HEARTBEAT_PROMISED = 3.0, 10.0  # Flower accepts no shorter promise
-_POLL_SOONEST, _POLL_LATEST, _RETRY = 0.1, 1.0, 2.0
+RETRY_SECONDS, RENEWAL_CHECK_SECONDS = 2.0, 3600.0
+_SILENCE_SECONDS = 30  # in which no byte moves; a slow link may take longer over a whole message
+_REVOKED = "The coordinator has revoked this site. Ask its operator for a new invite."
 log = logging.getLogger(__name__)
 
 
@@ -51,46 +55,54 @@ def client_app(answer: Callable[[bytes], bytes], key: PrivateKey) -> ClientApp:
 
 class Link:
     def __init__(self, home: NodeHome, coordinator: Address, answer: Callable[[bytes], bytes]) -> None:
-        key, tls = own_key(home.key), trusting_only(coordinator)
-        tls.load_cert_chain(home.certificate, home.key)
+        key, self._tls = own_key(home.key), trusting_only(coordinator)
         signer = NodeAuthHttpInterceptor(key, key.public_key())
-        self._fleet = FleetHttpClient(coordinator.url, verify=tls, interceptors=[signer], timeout=120)
+        self._fleet = FleetHttpClient(
+            coordinator.url, verify=self._tls, interceptors=[signer], timeout=_SILENCE_SECONDS
+        )
         self._fleet._client.follow_redirects = False
-        self._url, self._app = coordinator.url, client_app(answer, key)
+        self._fleet._client.headers.update(HEADERS)
+        self._home, self._coordinator, self._app = home, coordinator, client_app(answer, key)
         self._public_key = public_key_to_bytes(key.public_key())
         self._node: Node | None = None
+        self._next_renewal_check = 0.0
         self._stopped = threading.Event()
 
     def serve(self, should_stop: Callable[[], bool]) -> None:
-        """Answer instructions, and reconnect after any fault of the link."""
+        """Answer instructions, and reconnect after any fault of the link. The coordinator holds each poll open."""
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
-        last_message, last_fault = 0.0, ""
+        last_fault = ""
         try:
             while not should_stop():
                 try:
-                    node = self._node or self._activate()
-                    if self._answer_one(node):
-                        last_message = time.monotonic()
+                    self._keep_certified()
+                    self._answer_one(self._node or self._activate())
                     last_fault = ""
-                    # The site that answered last is the slowest, so it is the one that must not dawdle.
-                    time.sleep(min(_POLL_LATEST, max(_POLL_SOONEST, (time.monotonic() - last_message) / 3)))
                 except PleuraError:
                     raise
                 except Exception as error:
                     self._node = None
-                    if (fault := _describe(error)) != last_fault:
-                        log.warning("No link to %s: %s. Trying again.", self._url, last_fault := fault)
-                    time.sleep(_RETRY)
+                    if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == httpx.codes.FORBIDDEN:
+                        raise PleuraError(_REVOKED) from error
+                    if (fault := describe(error)) != last_fault:
+                        log.warning("No link to %s: %s. Trying again.", self._coordinator.url, last_fault := fault)
+                    time.sleep(RETRY_SECONDS)
         finally:
             self._stopped.set()
             with suppress(httpx.HTTPError):
                 if self._node:
                     self._fleet.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=self._node.node_id))
 
+    def _keep_certified(self) -> None:
+        if self._node is None or time.monotonic() >= self._next_renewal_check:
+            renew_if_due(self._home, self._coordinator)
+            self._tls.load_cert_chain(self._home.certificate, self._home.key)
+            self._next_renewal_check = time.monotonic() + RENEWAL_CHECK_SECONDS
+
     def _activate(self) -> Node:
         request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=_HEARTBEAT_PROMISED)
         self._node = Node(node_id=self._fleet.ActivateNode(request).node_id)
-        log.info("Connected to %s.", self._url)
+        log.info("Connected to %s.", self._coordinator.url)
         return self._node
 
     def _send_heartbeats(self) -> None:
@@ -101,10 +113,10 @@ class Link:
                         SendNodeHeartbeatRequest(node=node, heartbeat_interval=_HEARTBEAT_PROMISED)
                     )
 
-    def _answer_one(self, node: Node) -> bool:
+    def _answer_one(self, node: Node) -> None:
         pulled = self._fleet.PullMessages(fleet_pb2.PullMessagesRequest(node=node))
         if not pulled.messages_list:
-            return False
+            return
         run, tree = pulled.messages_list[0].metadata.run_id, pulled.message_object_trees[0]
         message = pull_and_inflate_object_from_tree(
             tree,
@@ -127,18 +139,3 @@ class Link:
         )
         push = transfer.make_push_object_fn_protobuf(self._fleet.PushObject, node, run, pushed.session_id)
         push_objects(get_all_nested_objects(reply), push, object_ids_to_push=set(pushed.objects_to_push))
-        return True
-
-
-def _describe(error: Exception) -> str:
-    """Raises if trying again cannot help."""
-    if not isinstance(error, httpx.HTTPStatusError):
-        return str(error) or type(error).__name__
-    response = error.response
-    if response.status_code == httpx.codes.FORBIDDEN:
-        raise PleuraError("The coordinator has revoked this site. Ask its operator for a new invite.") from error
-    if response.status_code == httpx.codes.UNAUTHORIZED and "date" in response.headers:
-        ahead = time.time() - parsedate_to_datetime(response.headers["date"]).timestamp()
-        if abs(ahead) > 5:
-            return f"this machine's clock is about {round(ahead, -1):+.0f} s from the coordinator's; set both by NTP"
-    return f"it answered {response.status_code} {response.reason_phrase}"

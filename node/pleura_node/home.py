@@ -1,13 +1,19 @@
 """A node's state folder."""
 
+import logging
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
 from pleura_node.privacy.ledger import Ledger
+from pleura_shared.card import read_card
 from pleura_shared.errors import PleuraError
+from pleura_shared.files import private_folder, write_atomically
 from pleura_shared.identity import Address
 from pleura_shared.records import Stored
+from pleura_shared.signature import read_signer
+
+log = logging.getLogger(__name__)
 
 
 class Membership(Stored):
@@ -40,8 +46,26 @@ class NodeHome:
         return self.membership_file.exists() or self.ledger_file.exists()
 
     def membership(self) -> Membership | None:
-        path = self.membership_file
-        return Membership.parse(path.read_bytes(), path) if path.exists() else None
+        return Membership.load_if_there(self.membership_file)
+
+    def model_file(self, run: str) -> Path:
+        return self.root / "models" / f"{run}.safetensors"
+
+    def accept_model(self, run: str, content: bytes) -> bool:
+        """Keeps a run's model, if the coordinator that this site enrolled with has signed it."""
+        membership, arrived = self.membership(), private_folder(self.root / "models") / ".arriving"
+        write_atomically(arrived, content, private=True)
+        try:
+            runs = {spend.run for spend in read_card(arrived).privacy}
+            if run not in runs or not membership or read_signer(arrived) != membership.coordinator.fingerprint:
+                return False
+            write_atomically(self.model_file(run), content, private=True)
+        except PleuraError:
+            return False
+        finally:
+            arrived.unlink()
+        log.info("The run's model has come, and is kept at %s.", self.model_file(run))
+        return True
 
     def ledger(self) -> Ledger:
         if not self.has_joined:

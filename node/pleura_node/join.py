@@ -1,7 +1,6 @@
 """`pleura node join`: read the site's films, enrol if need be, and answer the coordinator until stopped."""
 
-import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +16,7 @@ from pleura_node.privacy.ledger import Ledger
 from pleura_node.privacy.schedule import Schedule
 from pleura_node.training.cohort import load_cohort
 from pleura_shared.errors import PleuraError
-from pleura_shared.files import private_folder, write_atomically
+from pleura_shared.files import private_folder
 from pleura_shared.identity import Invite, digest
 from pleura_shared.locks import exclusively
 from pleura_shared.phantom import STRUCTURES
@@ -65,17 +64,15 @@ def join(
             ledger = node.ledger() if node.has_joined else Ledger.create(node.ledger_file, site, declared, limits)
             with ledger.transaction() as book:
                 book.add(Enrolled(coordinator=invite.coordinator.url))
-            joined = Membership(coordinator=invite.coordinator, invite_sha256=digest(invite.secret))
-            write_atomically(node.membership_file, joined.model_dump_json().encode(), private=True)
+            Membership(coordinator=invite.coordinator, invite_sha256=digest(invite.secret)).store(node.membership_file)
 
         ledger, membership = node.ledger(), node.membership()
         assert membership
         torch.set_num_threads(1)  # patients run side by side instead, which is faster for so small a network
         schedule = None if in_a_hurry and membership.coordinator.host == "127.0.0.1" else Schedule()
+        boundary = Boundary(node, ledger, cohort.patients(), schedule)
         with ledger.sole_spender():
-            Link(node, membership.coordinator, Boundary(ledger, cohort.patients(), schedule).answer).serve(
-                _has_left(ledger)
-            )
+            Link(node, membership.coordinator, boundary.answer).serve(should_stop=partial(_has_left, ledger))
         say("This site has left the federation.")
 
 
@@ -111,15 +108,6 @@ def keep_policy(ledger: Ledger, site: str, declared: tuple[str, ...], budget: fl
             )
 
 
-def _has_left(ledger: Ledger) -> Callable[[], bool]:
-    next_look = 0.0
-
-    def look() -> bool:
-        nonlocal next_look
-        if time.monotonic() < next_look:
-            return False
-        next_look = time.monotonic() + 2
-        with ledger.transaction() as book:
-            return book.account.state == "left"
-
-    return look
+def _has_left(ledger: Ledger) -> bool:
+    with ledger.transaction() as book:
+        return book.account.state == "left"

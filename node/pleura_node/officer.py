@@ -16,6 +16,7 @@ from pleura_node.privacy.events import (
     Sent,
     State,
     Switched,
+    Trained,
 )
 from pleura_node.privacy.ledger import UNWITNESSED, Book
 from pleura_shared.errors import PleuraError
@@ -23,7 +24,8 @@ from pleura_shared.wire import DELTA, Charge
 
 
 def status(home: Path) -> dict[str, Any]:
-    book = NodeHome(home).ledger().verify()
+    node = NodeHome(home)
+    book, membership = node.ledger().verify(), node.membership()
     account = book.account
     runs = [
         {
@@ -33,12 +35,16 @@ def status(home: Path) -> dict[str, Any]:
             "delta": DELTA,
             "rounds_sent": len(run.updates),
             "rounds_planned": run.charge.plan.rounds if run.charge else None,
+            "secure_aggregation": run.charge.masked if run.charge else None,
+            "model": str(node.model_file(name)) if node.model_file(name).exists() else None,
         }
         for name, run in account.runs.items()
     ]
     return {
         "site": account.opened.site,
         "state": account.state,
+        "coordinator": membership.coordinator.url if membership else None,
+        "fingerprint": membership.coordinator.fingerprint if membership else None,
         "structures": account.opened.structures,
         "budget": account.limits.budget,
         "cap": account.limits.cap,
@@ -53,6 +59,8 @@ def status(home: Path) -> dict[str, Any]:
 def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
     state = {"active": "takes part in runs", "paused": "is paused", "left": "has left"}[figures["state"]]
     yield f"{figures['site']} {state}. It labels: {', '.join(figures['structures']) or 'nothing'}."
+    if figures["coordinator"]:
+        yield f"Its coordinator is {figures['coordinator']}, which signs models as {figures['fingerprint']}."
     yield (
         f"Of its lifetime privacy budget of ε = {figures['budget']:g}, it has spent {figures['epsilon_spent']:.3f} "
         f"(with δ = {figures['delta_spent']:g}) and has {figures['epsilon_left']:.3f} left. "
@@ -63,6 +71,8 @@ def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
         rounds = f"{run['rounds_sent']} of {run['rounds_planned']} rounds sent"
         detail = rounds if run["rounds_planned"] else "charged again after a restore"
         yield f"  {run['started'][:10]}  run {run['run']}  ε = {run['epsilon']:.3f}, δ = {run['delta']:g}  {detail}"
+        if run["model"]:
+            yield f"    Its model is {run['model']}"
     if not figures["witnessed"]:
         yield UNWITNESSED
 
@@ -88,8 +98,16 @@ def event_in_words(event: Event) -> str:
             return f"Charged ε = {event.epsilon:.3f} for run {event.plan.run}; noised count {event.noised_patients}."
         case Sent(kind="update"):
             return f"Sent noised weights for round {event.number} of run {event.run} (SHA-256 {event.sha256})."
+        case Trained():
+            return f"Took the noised step of round {event.number} of run {event.run} (SHA-256 {event.sha256})."
+        case Sent(kind="masked"):
+            return f"Sent round {event.number} of run {event.run} under masks (SHA-256 {event.sha256})."
+        case Sent(kind="seed"):
+            return f"Sent the seed that unmasks the sum of round {event.number} of run {event.run}."
+        case Sent(kind="receipt"):
+            return f"Received the signed model of run {event.run}, and said so."
         case Sent(kind="acceptance"):
-            return f"Accepted run {event.run}, and named the structures that the site labels."
+            return f"Accepted run {event.run}, and sent the site's structures and its public masking key."
         case Sent():
             return f"Refused an instruction: {event.code}."
         case Recovered():

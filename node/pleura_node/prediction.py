@@ -18,6 +18,7 @@ from pleura_shared.networks import SIDE, resize
 
 _PARTS = {"lungs": 2, "heart": 1}  # other structures keep all of their parts
 _SURE = 4.0  # a logit
+_ZOOMS = (0.9, 1.1)
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,26 @@ class Predictor:
     def load(cls, path: Path | None) -> "Predictor":
         return cls(Model.load(path))
 
-    @torch.no_grad()
     def __call__(self, image: Grey) -> dict[str, Prediction]:
         """`image` is a film's `small(self.view)`."""
-        logits = self._logits(torch.from_numpy(image).view(1, -1, *image.shape[-2:]).to(best_device())).cpu().numpy()
-        return {name: tidy(name, plane) for name, plane in zip(self.card.structures, logits, strict=True)}
+        return self._tidied(self._planes(image))
+
+    def refined(self, image: Grey, found: dict[str, Prediction]) -> dict[str, Prediction]:
+        """`found`, averaged with what is found from a little nearer and further. The heart's edge gains most."""
+        planes = np.stack([one.logits for one in found.values()])
+        for zoom in _ZOOMS:
+            move = cv2.getRotationMatrix2D(((SIDE - 1) / 2,) * 2, 0, zoom)
+            back = cv2.invertAffineTransform(move)
+            for total, plane in zip(planes, self._planes(cv2.warpAffine(image, move, (SIDE, SIDE))), strict=True):
+                total += cv2.warpAffine(plane, back, (SIDE, SIDE), borderMode=cv2.BORDER_REPLICATE)
+        return self._tidied(planes / (1 + len(_ZOOMS)))
+
+    @torch.no_grad()
+    def _planes(self, image: NDArray) -> Grey:
+        return self._logits(torch.from_numpy(image).view(1, -1, *image.shape[-2:]).to(best_device())).cpu().numpy()
+
+    def _tidied(self, planes: NDArray) -> dict[str, Prediction]:
+        return {name: tidy(name, plane) for name, plane in zip(self.card.structures, planes, strict=True)}
 
     def _compact_logits(self, film: Tensor) -> Tensor:
         logits = self._network(film)

@@ -65,7 +65,7 @@ class Card(Stored):
             )
         return lines or ["Trained on phantoms alone: no patient data."]
 
-    def in_words(self) -> list[str]:
+    def in_words(self, signer: str | None) -> list[str]:
         return [
             f"{self.kind.capitalize()} model ({self.architecture}, format {self.format_version}), "
             f"written by {self.written_by} on {self.created:%Y-%m-%d}.",
@@ -75,7 +75,9 @@ class Card(Stored):
             *(f"  {stage}" for stage in self.origin),
             "Privacy:",
             *(f"  {line}" for line in self.privacy_statement()),
-            "The file is not signed: trust it as far as you trust where it came from.",
+            f"Signed by the coordinator {signer}, and unchanged since. Check that fingerprint with its operator."
+            if signer
+            else "The file is not signed: trust it as far as you trust where it came from.",
             DISCLAIMER,
         ]
 

@@ -10,7 +10,9 @@ from torch import Tensor
 from pleura_shared.card import METADATA_KEY, STARTING_WEIGHTS, Card, read_card
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
+from pleura_shared.identity import PrivateKey
 from pleura_shared.networks import CoDAFew
+from pleura_shared.signature import SIGNATURE_KEY, read_signer, signature_on
 
 _ORIGINAL = "original."
 
@@ -35,6 +37,7 @@ class Model:
         """The model at `path`, or the bundled starting weights."""
         path = path or STARTING_WEIGHTS
         card, tensors = read_card(path), safetensors.torch.load_file(path)
+        read_signer(path)
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise PleuraError(f"{path} is damaged: some of its weights are not numbers.")
         if card.recipe:
@@ -60,11 +63,15 @@ class Model:
             network.look(index).load_state_dict(self.network.look(source).state_dict())
         return network
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, signer: PrivateKey | None = None) -> bytes:
         tensors = self.compact.state_dict() if self.compact else self.branch
         tensors = tensors | (self.original.state_dict(prefix=_ORIGINAL) if self.original else {})
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        return safetensors.torch.save(tensors, {METADATA_KEY: self.card.model_dump_json()})
+        metadata = {METADATA_KEY: self.card.model_dump_json()}
+        if signer:
+            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+            metadata[SIGNATURE_KEY] = signature_on(metadata[METADATA_KEY], arrays, signer)
+        return safetensors.torch.save(tensors, metadata)
 
     def save(self, path: Path, *, private: bool = False) -> None:
         write_atomically(path, self.to_bytes(), private=private or self.card.kind == "adapted")

@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from pleura_shared.errors import PleuraError, explain
+from pleura_shared.files import write_atomically
 
 
 def _name(text: str) -> str:
@@ -39,6 +41,17 @@ class Stored(Record):
             raise PleuraError(f"{source} is damaged: {explain(error)}.") from error
         except (ValueError, KeyError, TypeError) as error:
             raise PleuraError(f"{source} is damaged or was not written by pleura.") from error
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def load_if_there(cls, path: Path) -> Self | None:
+        return cls.load(path) if path.exists() else None
+
+    def store(self, path: Path, *, durable: bool = True) -> None:
+        write_atomically(path, self.model_dump_json(indent=1).encode(), private=True, durable=durable)
 
 
 def check_version(found: int, known: int, source: object) -> None:

@@ -25,11 +25,18 @@ def encode(vector: Tensor) -> bytes:
     return vector.cpu().numpy().astype("<f4").tobytes()
 
 
-def decode(content: bytes, length: int) -> Tensor:
-    """Raises ValueError unless there are exactly `length` weights of a sane size."""
-    if len(content) != 4 * length:
-        raise ValueError("wrong number of weights")
-    values = np.frombuffer(content, "<f4")
-    if not (np.abs(values) <= LARGEST).all():
+def made_sane(vector: Tensor) -> Tensor:
+    return vector.nan_to_num(0).clamp(-LARGEST, LARGEST)
+
+
+def is_sane(vector: Tensor) -> bool:
+    return bool((vector.abs() <= LARGEST).all())
+
+
+def decode(content: bytes) -> Tensor:
+    """Raises ValueError unless these are weights of a sane size."""
+    if len(content) % 4:
+        raise ValueError("the wrong number of weights")
+    if not is_sane(vector := torch.from_numpy(np.frombuffer(content, "<f4").astype(np.float32))):
         raise ValueError("weights that are huge or not numbers")
-    return torch.from_numpy(values.astype(np.float32))
+    return vector

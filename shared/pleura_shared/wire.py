@@ -1,16 +1,29 @@
 """Every message between a coordinator and a site. A field that is not here cannot be sent."""
 
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import AfterValidator, Field, TypeAdapter
 
 from pleura_shared.records import Name, Record, RunId
 
 DELTA = 1e-5  # of one run, at every site
 ROUNDS = 24  # unless the coordinator asks for another number
+PROTOCOL, PROTOCOL_HEADER = 2, "pleura-protocol"  # both sides must have the same
+HEADERS = {PROTOCOL_HEADER: str(PROTOCOL)}
+FEWEST_PEERS = 3  # in a masked sum; with two, each could work out the other's part
 MAX_BODY_BYTES = 16 * 2**20
 Structures = Annotated[tuple[Name, ...], Field(max_length=64)]
+Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+
+
+def _enough(peers: dict[str, bytes]) -> dict[str, bytes]:
+    if peers and len(set(peers.values())) < max(FEWEST_PEERS, len(peers)):
+        raise ValueError(f"masking takes {FEWEST_PEERS} sites or more, each with its own key")
+    return peers
+
+
+Peers = Annotated[dict[Name, Key], Field(max_length=1024), AfterValidator(_enough)]  # whose masks cancel together
 
 
 class Plan(Record):
@@ -30,9 +43,11 @@ class Charge(Record):
 
 
 class _Instruction(Record):
-    protocol: Literal[1] = 1
     plan: Plan
-    history: tuple[Charge, ...] = Field((), max_length=10_000)  # the site's runs, as the coordinator recalls them
+    history: tuple[Charge, ...] = Field(default=(), max_length=10_000)  # the site's runs, as the coordinator recalls
+
+    def with_history(self, history: tuple[Charge, ...]) -> Self:
+        return self.model_copy(update={"history": history})
 
 
 class Offer(_Instruction):
@@ -48,6 +63,21 @@ class Round(_Instruction):
     structures: Structures = Field(min_length=1)
     translating: bool  # whether the translator learns too; the privacy cost is the same
     weights: bytes  # little-endian float32
+    peers: Peers = Field(default_factory=dict)  # none in a run without secure aggregation
+
+
+class Unmask(_Instruction):
+    """The coordinator holds every peer's upload, and asks for the seed that still hides their sum."""
+
+    kind: Literal["unmask"] = "unmask"
+    number: int
+    peers: Peers
+    box: bytes
+
+
+class Delivery(_Instruction):
+    kind: Literal["delivery"] = "delivery"
+    model: bytes  # the run's signed model file
 
 
 class Code(StrEnum):
@@ -79,6 +109,7 @@ class Acceptance(Record):
     kind: Literal["acceptance"] = "acceptance"
     run: RunId
     structures: Structures  # declared by the operator, not read from the data
+    mask_key: Key  # public, and for this run alone
 
 
 class Refusal(Record):
@@ -86,22 +117,46 @@ class Refusal(Record):
     code: Code
 
 
-class Update(Record):
-    kind: Literal["update"] = "update"
+class _Step(Record):
     run: RunId
     number: int
     noised_patients: int = Field(ge=1, le=10**7)  # drawn once a run
-    weights: bytes  # after one noised step
+    weights: bytes
 
 
-Instruction = Offer | Round
-Reply = Acceptance | Refusal | Update
+class Update(_Step):
+    """The weights after one noised step."""
+
+    kind: Literal["update"] = "update"
+
+
+class Masked(_Step):
+    """That step, times the site's vote, under masks."""
+
+    kind: Literal["masked"] = "masked"
+    boxes: dict[Name, Annotated[bytes, Field(max_length=64)]]
+
+
+class Seed(Record):
+    kind: Literal["seed"] = "seed"
+    run: RunId
+    number: int
+    seed: Key
+
+
+class Receipt(Record):
+    kind: Literal["receipt"] = "receipt"
+    run: RunId
+
+
+Instruction = Offer | Round | Unmask | Delivery
+Reply = Acceptance | Refusal | Update | Masked | Seed | Receipt
 INSTRUCTION: TypeAdapter[Instruction] = TypeAdapter(Annotated[Instruction, Field(discriminator="kind")])
 REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="kind")])
 
 
 class Enrolment(Record):
-    """Sent once, by a site that has no certificate yet."""
+    """Asks for a certificate. A site that is renewing its own needs no secret."""
 
     secret: bytes
     signing_request: bytes  # PEM

@@ -14,11 +14,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+sys.path.append(str(Path(__file__).parents[1]))  # the tests' helpers
+
 
 def arguments(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default=os.environ.get("PLEURA_TEST_DATA"), help="holds cxr/ and tools/")
-    parser.add_argument("--work", type=Path, required=True, help="a folder for models and results")
+    parser.add_argument(
+        "--work", type=lambda text: Path(text).absolute(), required=True, help="a folder for models and results"
+    )
     return parser
 
 

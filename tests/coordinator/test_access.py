@@ -1,23 +1,38 @@
 """Who gets through the coordinator's port."""
 
-from datetime import timedelta
+import socket
+import ssl
+import subprocess
+import time
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
+from flwr.proto import fleet_pb2
+from flwr.supernode import node_auth_http_interceptor
 
-from pleura_coordinator import admin, roster
+from pleura_coordinator import admin, authority, door, flower, gateway, roster
+from pleura_coordinator import listening as sockets
 from pleura_coordinator.flower import KEY_HEADER, key_header
 from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.server import listening
+from pleura_coordinator.listening import listening
+from pleura_node import flower as node_side
+from pleura_node import link_faults
 from pleura_node.enrolment import enrol
 from pleura_node.flower import Link
 from pleura_node.home import NodeHome, trusting_only
 from pleura_shared.errors import PleuraError
-from pleura_shared.identity import Invite, own_key
+from pleura_shared.identity import Invite, expiry, own_key
+from pleura_shared.wire import HEADERS, PROTOCOL_HEADER
+from processes import free_port
+from support import is_open, needs, wait_for
 
 
 @pytest.fixture
-def coordinator(tmp_path):
+def coordinator(tmp_path, monkeypatch):
+    monkeypatch.setattr(flower, "POLL_SECONDS", 0.05)
     home = CoordinatorHome(tmp_path / "coordinator")
     with listening(home, "127.0.0.1", 0):
         yield home
@@ -54,7 +69,10 @@ def test_an_invite_works_once_and_only_in_time(coordinator, tmp_path, monkeypatc
 
 def test_an_invite_pins_its_coordinator(coordinator, tmp_path):
     invite, impostor = invited(coordinator, "a"), CoordinatorHome(tmp_path / "impostor")
-    with listening(impostor, "127.0.0.1", 0), pytest.raises(PleuraError, match="CERTIFICATE_VERIFY_FAILED"):
+    with (
+        listening(impostor, "127.0.0.1", 0),
+        pytest.raises(PleuraError, match="not the coordinator that made the invite"),
+    ):
         misled = invite.coordinator.model_copy(update={"port": impostor.address().port})
         enrolled(tmp_path / "a", invite.model_copy(update={"coordinator": misled}))
 
@@ -86,3 +104,109 @@ def test_revoking_stops_a_connected_node(coordinator, tmp_path):
 def test_a_broken_token_is_explained(token):
     with pytest.raises(PleuraError, match="whole invite"):
         Invite.from_token(token)
+
+
+def poll(node, address, times=1):
+    link, left = Link(node, address, bytes), iter(range(times))
+    link.serve(lambda: next(left, None) is None)
+    return link
+
+
+def test_a_revocation_outlasts_a_restart(tmp_path):
+    home = CoordinatorHome(tmp_path / "coordinator")
+    with listening(home, "127.0.0.1", 0):
+        node = enrolled(tmp_path / "a", invited(home, "a"))
+        admin.revoke(home.root, "a")
+    with listening(home, "127.0.0.1", 0), pytest.raises(PleuraError, match="revoked"):
+        poll(node, home.address())
+
+
+def test_a_site_cannot_take_anothers_messages(coordinator, tmp_path):
+    a, b = (poll(enrolled(tmp_path / site, invited(coordinator, site)), coordinator.address()) for site in "ab")
+    with pytest.raises(httpx.HTTPStatusError, match="401"):
+        a._fleet.PullMessages(fleet_pb2.PullMessagesRequest(node=b._activate()))
+
+
+@pytest.mark.parametrize("days_left", [10, -0.5])
+def test_a_sites_certificate_renews_even_after_it_has_expired(coordinator, tmp_path, monkeypatch, caplog, days_left):
+    with monkeypatch.context() as patch:
+        patch.setattr(authority, "LIFETIME", timedelta(days_left))
+        node = enrolled(tmp_path / "a", invited(coordinator, "a"))
+    assert poll(node, coordinator.address())._node
+    assert expiry(node.certificate.read_text()) > datetime.now(UTC) + timedelta(89)
+
+
+def test_the_coordinators_certificate_renews_while_it_serves(tmp_path, monkeypatch):
+    monkeypatch.setattr(sockets, "RENEWAL_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(authority, "LIFETIME", timedelta(1))
+    with listening(home := CoordinatorHome(tmp_path), "127.0.0.1", 0):
+        monkeypatch.setattr(authority, "LIFETIME", timedelta(90))
+        address, soon = ("127.0.0.1", home.address().port), datetime.now(UTC) + timedelta(89)
+        wait_for(lambda: expiry(ssl.get_server_certificate(address)) > soon, 10)
+
+
+def test_a_wrong_host_clock_or_version_is_named(coordinator, tmp_path, monkeypatch, caplog):
+    invite = invited(coordinator, "a")
+    for change, cause in (({"host": "localhost"}, "another host name"), ({"port": free_port()}, "nothing listens")):
+        with pytest.raises(PleuraError, match=cause):
+            misled = invite.coordinator.model_copy(update=change)
+            enrolled(tmp_path / "a", invite.model_copy(update={"coordinator": misled}))
+    with pytest.raises(PleuraError, match="newer pleura"):
+        Invite.from_token(invite.token().replace("pleura1.", "pleura2."))
+    with monkeypatch.context() as patch, pytest.raises(PleuraError, match="upgrade the older one"):
+        patch.setitem(HEADERS, PROTOCOL_HEADER, "99")
+        enrolled(tmp_path / "a", invite)
+
+    node = enrolled(tmp_path / "a", invite)
+    monkeypatch.setattr(node_side, "RETRY_SECONDS", 0)
+    for seconds, way in ((120, "120 s ahead of"), (-600, "600 s behind")):
+        monkeypatch.setattr(node_auth_http_interceptor, "now", lambda s=seconds: datetime.now(UTC) + timedelta(0, s))
+        monkeypatch.setattr(link_faults, "time", SimpleNamespace(time=lambda s=seconds: time.time() + s))
+        poll(node, coordinator.address())
+        assert f"clock is about {way} the coordinator's; set both" in caplog.text
+
+
+def test_an_expired_coordinator_certificate_points_at_the_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr(authority, "LIFETIME", timedelta(-0.5))
+    with listening(home := CoordinatorHome(tmp_path / "c"), "127.0.0.1", 0), pytest.raises(PleuraError, match="NTP"):
+        enrolled(tmp_path / "a", invited(home, "a"))
+
+
+def test_failed_enrolments_are_limited_but_good_ones_are_not(coordinator, tmp_path):
+    for number in range(gateway.FAILURES_A_MINUTE + 1):
+        member = enrolled(tmp_path / str(number), invited(coordinator, str(number)))
+    answers = [post(coordinator, "/enrol", content=b"{}") for _ in range(gateway.FAILURES_A_MINUTE + 1)]
+    assert answers == [400] * gateway.FAILURES_A_MINUTE + [429]
+    assert poll(member, coordinator.address())._node
+
+
+def test_idle_strangers_are_turned_away_and_keep_no_site_out(coordinator, tmp_path, monkeypatch):
+    node = enrolled(tmp_path / "a", invited(coordinator, "a"))
+    monkeypatch.setattr(door, "MOST_FROM_AN_ADDRESS", 5)
+    address = "127.0.0.1", coordinator.address().port
+    with ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(address, timeout=10)) for _ in range(12)]
+        assert [one.recv(1) for one in idle[:7]] == [b""] * 7
+        assert poll(node, coordinator.address())._node
+        monkeypatch.setattr(door, "STRANGER_SECONDS", 0.2)
+        assert stack.enter_context(socket.create_connection(address, timeout=10)).recv(1) == b""
+
+
+@needs("tinyproxy")
+def test_enrolment_and_training_pass_through_an_https_proxy(coordinator, tmp_path, monkeypatch):
+    port, allowed = free_port(), coordinator.address().port
+    settings = f'Port {port}\nListen 127.0.0.1\nConnectPort {allowed}\nLogLevel Connect\nLogFile "{tmp_path}/log"\n'
+    (tmp_path / "proxy.conf").write_text(settings)
+    with subprocess.Popen(["tinyproxy", "-d", "-c", tmp_path / "proxy.conf"]) as proxy:
+        try:
+            wait_for(lambda: is_open(port))
+            monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{port}")
+            monkeypatch.setenv("no_proxy", "")
+            invite = invited(coordinator, "a")
+            with pytest.raises(PleuraError, match="proxy refused"):
+                elsewhere = invite.coordinator.model_copy(update={"port": free_port()})
+                enrolled(tmp_path / "a", invite.model_copy(update={"coordinator": elsewhere}))
+            assert poll(enrolled(tmp_path / "a", invite), coordinator.address())._node
+        finally:
+            proxy.terminate()
+    assert (tmp_path / "log").read_text().count(f"CONNECT 127.0.0.1:{allowed}") >= 2

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
-from pleura_coordinator.aggregation import Aggregator
+from pleura_coordinator.aggregation import Aggregator, BadSum
 from pleura_coordinator.runs import RunState
+from pleura_shared.masking import unmask
 from pleura_shared.model import Model
 from support import plan_of
 
@@ -12,7 +14,8 @@ def trained(start, cohort, steps, run=1):
     counts = dict.fromkeys(cohort, 100)
     state = RunState(plan=plan_of(run), epsilon=1, min_sites=1, cohort=cohort, noised_patients=counts, rounds_done=1)
     aggregator = Aggregator(start, state)
-    aggregator.merge({site: aggregator.weights + step for site, step in steps.items()}, counts)
+    terms = [aggregator.contribution(site, aggregator.weights + step, 100) for site, step in steps.items()]
+    aggregator.merge(sum(terms), counts)
     return aggregator.model(state)
 
 
@@ -35,3 +38,29 @@ def test_a_model_states_the_privacy_of_the_runs_that_it_started_from():
     assert second.card.totals() == {"a": (1, 1e-5), "b": (2, 2e-5), "c": (1, 1e-5)}
     assert second.card.structures == ("lungs", "heart", "ribs")
     assert torch.equal(second.network.look(second.card.sites.index("a")).style, first.network.look(0).style)
+
+
+def test_a_latecomer_gets_a_look_and_moves_nothing_else(tmp_path):
+    state = RunState(plan=plan_of(), epsilon=1, min_sites=1, cohort={"b": ("lungs",), "c": ("lungs",)})
+    first = Aggregator(Model.load(), state)
+    first.merge(first.contribution("b", first.weights + 1, 50), {"b": 50})
+    first.save(tmp_path / "checkpoint")
+    before = first.weights
+    state = state.model_copy(update={"cohort": state.cohort | {"a": ("ribs",)}, "late": ("a",)})
+    first.follow(state)
+    resumed = Aggregator(Model.load(), state)
+    resumed.restore(tmp_path / "checkpoint")
+    for aggregator in (first, resumed):
+        assert (aggregator.sites, aggregator.structures) == (("b", "c", "a"), ("lungs", "heart"))
+        assert torch.equal(aggregator.weights[: len(before)], before)
+        aggregator.check_length(len(before))
+        assert not aggregator.contribution("b", before, 50).any()
+    assert torch.equal(first.weights, resumed.weights)
+    with pytest.raises(ValueError, match="wrong number"):
+        first.check_length(len(before) - 1)
+
+
+def test_a_sum_whose_masks_did_not_cancel_is_refused():
+    aggregator = Aggregator(Model.load(), RunState(plan=plan_of(), epsilon=1, min_sites=1, cohort={"a": ("lungs",)}))
+    with pytest.raises(BadSum):
+        aggregator.merge(torch.from_numpy(unmask(np.zeros(len(aggregator.weights), np.uint64), bytes(32))), {"a": 200})

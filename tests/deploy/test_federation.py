@@ -5,8 +5,8 @@ import json
 import pytest
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator import admin
 from pleura_coordinator.home import CoordinatorHome
+from pleura_coordinator.status import status
 from pleura_shared.card import read_card
 from pleura_shared.phantom import Scanner
 from support import pleura, wait_for
@@ -26,7 +26,7 @@ def test_two_hospitals_train_through_restarts_and_then_refuse(tmp_path, phantom_
         return json.loads(pleura("node", "status", "--json", "--home", tmp_path / site))["epsilon_spent"]
 
     def after_round(number):
-        wait_for(lambda: CoordinatorHome(hub).is_serving and admin.status(hub)["rounds_done"] >= number)
+        wait_for(lambda: CoordinatorHome(hub).is_serving and status(hub)["rounds_done"] >= number)
 
     assert "No coordinator is serving" in pleura("coordinator", "status", "--home", hub, status=1)
     server = start("coordinator", "serve", "--host", "127.0.0.1", "--port", 0, "--home", hub)
@@ -41,11 +41,9 @@ def test_two_hospitals_train_through_restarts_and_then_refuse(tmp_path, phantom_
     run = start("coordinator", "run", "--out", out, "--rounds", 5, "--home", hub)
     after_round(1)
     server.kill()
-    server.wait()
     start("coordinator", "serve", "--home", hub)
     after_round(3)
     south.kill()
-    south.wait()
     join("south", "--budget", 99)
     assert run.wait(180) == 0
 

@@ -18,15 +18,18 @@ from flwr.supercore.inflatable.inflatable_object import get_object_head_values_f
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
 from pleura_coordinator import admin
+from pleura_coordinator.courier import Courier
 from pleura_coordinator.exchange import Exchange
 from pleura_coordinator.gateway import Gateway
 from pleura_coordinator.home import CoordinatorHome
 from pleura_coordinator.launch import launch
+from pleura_coordinator.listening import listening
 from pleura_coordinator.runs import latest_run
-from pleura_coordinator.server import conduct_next_run, listening
+from pleura_coordinator.server import attend
 from pleura_node import officer
-from pleura_shared.identity import digest
-from pleura_shared.wire import Code, Offer, Refusal
+from pleura_shared.identity import digest, own_key
+from pleura_shared.model import Model
+from pleura_shared.wire import Code, Delivery, Offer, Refusal, Unmask
 from support import plan_of, round_of, save, wait_for
 
 MARKER = "Zq7PLANTED"
@@ -50,10 +53,12 @@ boundary.private_step = failing(boundary.private_step, lambda call: call == 0)
 main()
 """
 ALLOWED_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-agent", "content-type", "content-length"}
+ALLOWED_HEADERS |= {"pleura-protocol"}
 ALLOWED_ROUTES = {"activate-node", "send-node-heartbeat", "pull-messages", "pull-object", "confirm-message-received"}
 ALLOWED_ROUTES |= {"push-messages", "push-object"}
 ALLOWED_FIELDS = {
-    "acceptance": {"kind", "run", "structures"},
+    "acceptance": {"kind", "run", "structures", "mask_key"},
+    "receipt": {"kind", "run"},
     "refusal": {"kind", "code"},
     "update": {"kind", "run", "number", "noised_patients", "weights"},
 }
@@ -101,7 +106,7 @@ def mock(tmp_path_factory, phantom_site):
                 )
                 run.start()
                 wait_for(lambda: latest_run(home.root))
-                conduct_next_run(home.root, sites)
+                attend(home.root, sites, Courier(home.root, sites))
                 run.join()
                 yield SimpleNamespace(sites=sites, home=node_home, traffic=traffic, scratch=scratch)
             finally:
@@ -143,7 +148,7 @@ def test_a_whole_runs_traffic_holds_only_the_allowed_fields(mock):
                 replies.append(record["body"])
 
     parsed = [json.loads(reply) for reply in replies]
-    assert [reply["kind"] for reply in parsed[:5]] == ["acceptance", "refusal", "update", "update", "update"]
+    assert [reply["kind"] for reply in parsed[:6]] == ["acceptance", "refusal", *["update"] * 3, "receipt"]
     assert all(set(reply) == ALLOWED_FIELDS[reply["kind"]] for reply in parsed)
     logged = [entry.what.sha256 for entry in officer.verified_log(mock.home).entries if entry.what.event == "sent"]
     assert logged == [digest(reply) for reply in replies]
@@ -173,6 +178,7 @@ def changed(plan, **fields):
         (lambda: round_of(plan_of(), sites=("east", "south")), Code.MALFORMED),
         (lambda: round_of(plan_of(), weights=b"\0" * 8), Code.MALFORMED),
         (lambda: round_of(plan_of(), weights=b"\xff" * len(round_of(plan_of()).weights)), Code.MALFORMED),
+        (lambda: Unmask(plan=plan_of(), number=1, peers={}, box=b""), Code.MALFORMED),
         (lambda: SimpleNamespace(model_dump_json=lambda: '{"kind": "code", "run": "print(1)"}'), Code.MALFORMED),
     ],
 )
@@ -189,6 +195,14 @@ def test_a_repeated_round_gets_the_same_answer_and_the_plan_cannot_change(mock):
     assert ask(mock, round_of(plan, weights=first.weights)) == first
     assert ask(mock, round_of(plan_of(2, rounds=6), number=5)) == Refusal(code=Code.OUTSIDE_PLAN)
     assert spent(mock) == before
+
+
+def test_a_model_is_kept_only_with_the_coordinators_own_signature(mock):
+    plan, kept = latest_run(mock.scratch / "coordinator").read().plan, next((mock.home / "models").iterdir())
+    model = Model.load(kept)
+    for forged in (model.to_bytes(), model.to_bytes(own_key(mock.scratch / "other.key")), b"junk"):
+        assert ask(mock, Delivery(plan=plan, model=forged)) == Refusal(code=Code.MALFORMED)
+    assert kept.read_bytes() == (mock.scratch / "out").read_bytes()
 
 
 def test_weights_that_overflow_on_every_film_still_get_an_ordinary_update(mock):

@@ -34,7 +34,7 @@ def home(tmp_path):
 def ask(home, instruction, patients=()):
     """Each call is a freshly started node."""
     return REPLY.validate_json(
-        Boundary(NodeHome(home).ledger(), patients, None).answer(instruction.model_dump_json().encode())
+        Boundary(NodeHome(home), NodeHome(home).ledger(), patients, None).answer(instruction.model_dump_json().encode())
     )
 
 
@@ -81,7 +81,7 @@ def test_a_reply_is_recorded_only_after_its_slot_has_ended(home):
         yield
         sent_by_then.append(officer.status(home)["runs"][0]["rounds_sent"])
 
-    Boundary(NodeHome(home).ledger(), [], SimpleNamespace(slot=slot)).answer(
+    Boundary(NodeHome(home), NodeHome(home).ledger(), [], SimpleNamespace(slot=slot)).answer(
         round_of(plan_of()).model_dump_json().encode()
     )
     assert (sent_by_then, officer.status(home)["runs"][0]["rounds_sent"]) == ([0], 1)
@@ -168,6 +168,28 @@ def test_a_damaged_ledger_stops_the_node(home, damage):
         ask(home, round_of(plan_of()))
 
 
+def test_a_running_node_sees_another_processs_changes_and_damage(home):
+    ledger = NodeHome(home).ledger()
+    officer.switch(home, "paused")
+    with ledger.transaction() as book:
+        assert book.account.state == "paused"
+    edit("UPDATE log SET entry = replace(entry, '2.5', '9.5')")(home / "ledger.sqlite")
+    with pytest.raises(LedgerError), ledger.transaction():
+        pass
+
+
+def test_a_masked_run_never_answers_without_masks_or_with_too_few_peers(home):
+    peers = {"north": ask(home, Offer(plan=plan_of())).mask_key, "south": b"s" * 32, "west": b"w" * 32}
+    first = ask(home, round_of(plan_of(), peers=peers))
+    assert first.kind == "masked"
+    assert ask(home, round_of(plan_of(), peers=peers)) == first
+    assert [ask(home, round_of(plan_of(), number)) for number in (2, 3)] == [Refusal(code=Code.OUTSIDE_PLAN)] * 2
+    pair = {site: peers[site] for site in ("north", "south")}
+    for bad in (pair, pair | {"west": peers["north"]}, peers | {"north": b"n" * 32}):
+        assert ask(home, round_of(plan_of(), peers=bad)) == Refusal(code=Code.MALFORMED)
+    assert [entry.what.event for entry in officer.verified_log(home).entries].count("trained") == 1
+
+
 def test_cutting_off_the_logs_end_is_noticed(home):
     ask(home, round_of(plan_of()))
     edit("DELETE FROM log WHERE number > 1")(home / "ledger.sqlite")
@@ -176,20 +198,18 @@ def test_cutting_off_the_logs_end_is_noticed(home):
 
 SPENDER = """
 import pathlib, secrets, sys
-from pleura_node.privacy.events import Charged, Sent
+from pleura_node.privacy.events import Charged, Trained
 from pleura_node.privacy.ledger import Ledger
-from pleura_shared.identity import digest
-from pleura_shared.wire import Plan
+from pleura_shared.wire import Plan, Update
 
 ledger = Ledger(pathlib.Path(sys.argv[1]))
 with ledger.sole_spender():
     for _ in range(5000):
         plan = Plan(run=secrets.token_hex(8), epsilon=1, rounds=1, sample_rate=1, noise_multiplier=9, count_noise=9)
-        body = secrets.token_bytes(100_000)
+        update = Update(run=plan.run, number=1, noised_patients=10, weights=secrets.token_bytes(100_000))
         with ledger.transaction() as book:
             book.add(Charged(plan=plan, epsilon=1, noised_patients=10))
-            book.keep_update(body)
-            book.add(Sent(kind="update", sha256=digest(body), size=len(body), run=plan.run, number=1))
+            book.add(Trained(run=plan.run, number=1, sha256=book.keep_update(update)))
         print(plan.run, flush=True)
 """
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import socket
 import subprocess
 
 import highdicom
@@ -16,12 +15,7 @@ from pleura_node.pacs.peers import Caller, Destination
 from pleura_node.results.dicom_objects import to_bytes
 from pleura_shared.errors import PleuraError
 from processes import free_port
-from support import needs, overlap, phantom, radiograph, read_results, wait_for
-
-
-def is_open(port, host="127.0.0.1"):
-    with socket.socket() as probe:
-        return probe.connect_ex((host, port)) == 0
+from support import is_open, needs, overlap, phantom, radiograph, read_results, wait_for
 
 
 @pytest.fixture

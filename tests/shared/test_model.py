@@ -61,5 +61,5 @@ def test_a_bad_model_file_is_refused_with_the_cause(tmp_path, spoil, message):
 def test_weights_survive_the_wire(structures, sites):
     source, target = CoDAFew(structures, sites), CoDAFew(structures, sites)
     vector = weights.flatten(source.parameters())
-    weights.assign(target.parameters(), weights.decode(weights.encode(vector), len(vector)))
+    weights.assign(target.parameters(), weights.decode(weights.encode(vector)))
     assert all(map(torch.equal, source.parameters(), target.parameters()))

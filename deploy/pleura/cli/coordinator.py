@@ -19,13 +19,16 @@ def serve(
     host: Annotated[str | None, typer.Option(metavar="NAME", help="The name or address that sites dial.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: the last one used, or 9443.")] = None,
     bind: Annotated[str | None, typer.Option(help="The interface. Default: all, unless the host is loopback.")] = None,
+    page_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Of the status page, on loopback. Default: a free one.")
+    ] = None,
     home: Home = HOME,
 ) -> None:
     """Listen for sites until stopped. The first start makes the keys."""
     from pleura_coordinator.server import serve
 
     with suppress(KeyboardInterrupt):
-        serve(home, host, port, bind)
+        serve(home, host, port, bind, page_port)
 
 
 @app.command()
@@ -44,20 +47,30 @@ def run(
     min_sites: Annotated[int, typer.Option(min=1, help="How many sites each round needs.")] = 2,
     model: ModelIn = None,
     translator: Translator = True,
+    secure_aggregation: Annotated[bool, typer.Option(help="Mask updates, if three or more sites accept.")] = True,
     home: Home = HOME,
 ) -> None:
     """Train a model with the sites that accept the plan."""
     from pleura_coordinator.launch import launch
     from pleura_shared.card import read_card
 
-    launch(home, out, rounds=rounds, epsilon=epsilon, min_sites=min_sites, start=model, translator=translator)
+    launch(
+        home,
+        out,
+        rounds=rounds,
+        epsilon=epsilon,
+        min_sites=min_sites,
+        start=model,
+        translator=translator,
+        secure_aggregation=secure_aggregation,
+    )
     show([f"Wrote {out}.", *read_card(out).privacy_statement()])
 
 
 @app.command()
 def status(as_json: Json = False, home: Home = HOME) -> None:
     """Show the sites and the latest run. Fails if the coordinator is not serving."""
-    from pleura_coordinator.admin import status, status_in_words
+    from pleura_coordinator.status import status, status_in_words
 
     figures = status(home)
     show_json(figures) if as_json else show(status_in_words(figures))

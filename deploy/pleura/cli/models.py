@@ -194,12 +194,19 @@ def simulate(
 
 
 @app.command()
-def inspect(file: Annotated[Path, typer.Argument(metavar="FILE")], as_json: Json = False) -> None:
-    """Show a model's origin, and the privacy that each site spent on it."""
+def inspect(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    signer: Annotated[str | None, typer.Option(metavar="FINGERPRINT", help="Fail unless it signed the file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a model's origin and the privacy that each site spent on it, and check its signature."""
     from pleura_shared.card import read_card
+    from pleura_shared.signature import read_signer
 
-    card = read_card(file)
-    show_json(card.model_dump(mode="json")) if as_json else show(card.in_words())
+    card, found = read_card(file), read_signer(file)
+    if signer is not None and signer.strip().lower() != found:
+        raise PleuraError(f"{file} is signed by {found or 'nobody'}, not by {signer}. Do not trust it.")
+    show_json(card.model_dump(mode="json") | {"signer": found}) if as_json else show(card.in_words(found))
 
 
 @app.command()

@@ -50,7 +50,7 @@ def grey_levels(stored: NDArray[np.integer], header: Dataset) -> tuple[Grey, lis
     inverse, shape = text(header, "PhotometricInterpretation") == "MONOCHROME1", text(header, "PresentationLUTShape")
     if shape and inverse != (shape == "INVERSE"):
         notes.append("its two polarity tags disagree")
-    grey = np.where(padding, 0, 1 - table if inverse else table).astype(np.float32).take(index)
+    grey = np.where(padding, 0, 1 - table if inverse else table).astype(np.float32)[index]
     if hidden is not None:
         grey[hidden] = 0
     return grey, notes

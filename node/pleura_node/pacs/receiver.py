@@ -63,7 +63,7 @@ def _store(event: evt.Event, inbox: Path) -> int:
     if len(content) > MOST_BYTES:
         log.warning("Refused a film of over %d MiB.", MOST_BYTES // 2**20)
         return _OUT_OF_RESOURCES
-    image_uid = re.sub(r"[^0-9.]", "", str(event.request.AffectedSOPInstanceUID)).strip(".")[:64]
+    image_uid = re.sub(r"[^0-9.]", "", str(event.file_meta.MediaStorageSOPInstanceUID)).strip(".")[:64]
     try:
         write_atomically(inbox / f"{image_uid or 0}-{digest(content)[:12]}.dcm", content, private=True)
     except OSError as error:

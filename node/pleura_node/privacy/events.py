@@ -46,11 +46,21 @@ class Charged(Record):
     plan: Plan
     epsilon: float
     noised_patients: int
+    masked: bool = False  # the run's first round settles it
+
+
+class Trained(Record):
+    """A round's one noised step was taken. The ledger keeps its update, which leaves as it is or under masks."""
+
+    event: Literal["trained"] = "trained"
+    run: RunId
+    number: int
+    sha256: str
 
 
 class Sent(Record):
     event: Literal["sent"] = "sent"
-    kind: Literal["acceptance", "refusal", "update"]
+    kind: Literal["acceptance", "refusal", "update", "masked", "seed", "receipt"]
     sha256: str
     size: int
     run: RunId | None = None
@@ -66,7 +76,7 @@ class Recovered(Record):
     charges: tuple[Charge, ...]
 
 
-Event = Opened | Enrolled | Limits | Switched | Charged | Sent | Recovered
+Event = Opened | Enrolled | Limits | Switched | Charged | Trained | Sent | Recovered
 
 
 class Entry(Record):
@@ -113,7 +123,7 @@ class Account:
                 self.state = event.state
             case Charged():
                 self.runs[event.plan.run] = Run(event.epsilon, entry.time, event)
-            case Sent(kind="update", run=str(run), number=int(number)):
+            case Trained(run=run, number=number) | Sent(kind="update", run=str(run), number=int(number)):
                 self.runs[run].updates[number] = event.sha256
             case Recovered():
                 self.runs |= {charge.run: Run(charge.epsilon, entry.time) for charge in event.charges}

@@ -15,6 +15,7 @@ from pleura_shared.identity import digest
 from pleura_shared.locks import exclusively, lock
 from pleura_shared.progress import say
 from pleura_shared.records import check_version
+from pleura_shared.wire import Update
 
 FORMAT_VERSION = 1
 _SCHEMA = f"""
@@ -36,7 +37,7 @@ class Book:
     account: Account
 
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+        self.database = database
         self.entries: list[Entry] = []
         self.hashes: list[str] = []
         self.witnessed = True
@@ -49,17 +50,20 @@ class Book:
         entry = Entry(time=datetime.now(UTC), what=event)
         text = entry.model_dump_json(exclude_none=True)
         chained = self._chained(text)
-        self._database.execute("INSERT INTO log (entry, hash) VALUES (?, ?)", (text, chained))
+        self.database.execute("INSERT INTO log (entry, hash) VALUES (?, ?)", (text, chained))
         self._follow(entry, chained)
         if isinstance(event, Recovered):
             lost = sum(charge.epsilon for charge in event.charges)
             say(f"This ledger was behind, as if restored from a backup. ε = {lost:.3f} has been charged again.")
 
-    def keep_update(self, body: bytes) -> None:
-        self._database.execute("INSERT OR IGNORE INTO updates VALUES (?, ?)", (digest(body), body))
+    def keep_update(self, update: Update) -> str:
+        """Returns its digest."""
+        body = update.model_dump_json().encode()
+        self.database.execute("INSERT OR IGNORE INTO updates VALUES (?, ?)", (sha256 := digest(body), body))
+        return sha256
 
     def kept_update(self, sha256: str) -> bytes:
-        row = self._database.execute("SELECT body FROM updates WHERE sha256 = ?", (sha256,)).fetchone()
+        row = self.database.execute("SELECT body FROM updates WHERE sha256 = ?", (sha256,)).fetchone()
         if row is None or not isinstance(row[0], bytes) or digest(row[0]) != sha256:
             raise sqlite3.DatabaseError("a stored update is missing or changed")
         return row[0]
@@ -78,6 +82,7 @@ class Book:
 class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._last: tuple[Book, tuple[int, ...]] | None = None  # as we left it, with the file's stamp then
         with self._opened() as book:
             self._witness = witness_path(book.account.opened.ledger)
 
@@ -102,8 +107,7 @@ class Ledger:
         with lock(self._witness.with_suffix(".lock")):
             with self._opened() as book:
                 known = len(book.hashes)
-                if self._witness.exists():
-                    witness = Witness.parse(self._witness.read_bytes(), self._witness)
+                if witness := Witness.load_if_there(self._witness):
                     known = witness.entries if witness.last_hash == book.hashes[-1] else 0
                     for event in witness.repairs(book.account, book.hashes):
                         book.add(event)
@@ -117,6 +121,7 @@ class Ledger:
 
     def verify(self) -> Book:
         """Checks the chain, the witness and every stored update, and returns the ledger to read."""
+        self._last = None
         with self.transaction(need_witness=False) as book:
             for run in book.account.runs.values():
                 for sha256 in run.updates.values():
@@ -131,16 +136,31 @@ class Ledger:
                 database.execute("PRAGMA synchronous = EXTRA")
                 database.execute("BEGIN IMMEDIATE")
                 check_version(database.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION, self._path)
-                book = Book(database)
+                book = self._unchanged(database) or Book(database)
                 if not book.entries:
                     raise sqlite3.DatabaseError("its log is empty")
                 yield book
                 database.execute("COMMIT")
+            self._last = book, self._stamp()
         except sqlite3.DatabaseError as error:
             raise LedgerError(
                 f"The ledger {self._path} is damaged, missing or cannot be written ({error}). It is never reset. "
-                "Free some space, or restore the home from a backup: later spending will be charged again."
+                "If the disk is full, free some space and start again. Otherwise restore the home from a backup: "
+                "later spending will be charged again."
             ) from error
+
+    def _unchanged(self, database: sqlite3.Connection) -> Book | None:
+        """Saves checking the chain again, as long as nothing else has touched the file."""
+        last, self._last = self._last, None
+        end = database.execute("SELECT hash FROM log ORDER BY number DESC LIMIT 1").fetchone()
+        if last is None or last[1] != self._stamp() or end != (last[0].hashes[-1],):
+            return None
+        last[0].database, last[0].witnessed = database, True
+        return last[0]
+
+    def _stamp(self) -> tuple[int, ...]:
+        status = self._path.stat()
+        return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 UNWITNESSED = (
@@ -150,4 +170,7 @@ UNWITNESSED = (
 
 
 def _write_witness(path: Path, book: Book) -> None:
-    write_atomically(path, Witness.of(book.account, book.hashes).model_dump_json().encode(), private=True)
+    try:
+        Witness.of(book.account, book.hashes).store(path)
+    except OSError as error:
+        raise LedgerError(f"The ledger's witness, {path}, cannot be written: {error.strerror}.") from error

@@ -56,10 +56,11 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
         verdict = _correction(predictor, image, found) or verdict
         _require_chest(image, verdict)
     # The network never trains on mirrored films, so it is surer of the right way round.
-    mirrored = predictor(np.ascontiguousarray(verdict.corrected(Film(image)).grey[:, ::-1]))
+    upright = verdict.corrected(Film(image)).grey
+    mirrored = predictor(np.ascontiguousarray(upright[:, ::-1]))
     if _sureness(mirrored) - _sureness(verdict.predictions) > _MIRROR_GAIN:
         verdict.doubts.append("it may be mirrored, or show dextrocardia")
-    return verdict
+    return replace(verdict, predictions=predictor.refined(upright, verdict.predictions))
 
 
 def is_trustworthy(image: Grey, found: dict[str, Prediction]) -> bool:

@@ -1,0 +1,181 @@
+"""A small federation of real processes on loopback, and ways to hurt it."""
+
+import os
+import pkgutil
+import resource
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+
+from pleura.phantom_sites import PhantomSite
+from pleura_coordinator import admin
+from pleura_coordinator.home import CoordinatorHome
+from pleura_coordinator.runs import latest_run
+from pleura_shared.identity import Invite
+from pleura_shared.phantom import Scanner
+from processes import free_port
+from support import wait_for
+
+# Where a process can be killed: just before or just after a function of the product's.
+NODE_STAGES = [
+    ("before", "pleura_node.boundary:Boundary._round"),
+    ("before", "pleura_node.boundary:private_step"),
+    ("after", "pleura_node.boundary:private_step"),
+    ("after", "pleura_node.privacy.ledger:Book.keep_update"),
+    ("before", "pleura_node.privacy.ledger:_write_witness"),
+    ("after", "pleura_node.boundary:Boundary._round"),
+    ("before", "pleura_node.flower:push_objects"),
+    ("after", "pleura_node.flower:push_objects"),
+    ("after", "pleura_shared.masking:Masker.open"),
+]
+COORDINATOR_STAGES = [
+    ("after", "pleura_coordinator.flower:FleetGrid.send"),
+    ("after", "pleura_coordinator.rounds:Rounds._fault"),
+    ("before", "pleura_coordinator.runs:RunFolder.write_sealed"),
+    ("after", "pleura_coordinator.runs:RunFolder.write_sealed"),
+    ("after", "pleura_coordinator.rounds:Rounds._seed"),
+    ("after", "pleura_coordinator.aggregation:Aggregator.save"),
+    ("before", "pleura_coordinator.runs:RunFolder.keep_only_checkpoint"),
+    ("before", "pleura_coordinator.aggregation:Aggregator.model"),
+    ("before", "pleura_coordinator.runs:RunFolder.mark_delivered"),
+]
+_QUICKER = {
+    "pleura.cli.node:in_a_hurry": lambda: True,
+    "pleura_coordinator.live:GRACE_SECONDS": 2,
+    "pleura_coordinator.server:DISK_RETRY_SECONDS": 0.3,
+    "pleura_node.flower:RETRY_SECONDS": 0.2,
+    "pleura_node.flower:_HEARTBEAT_EVERY": 0.5,
+    "flwr.server.superlink.linkstate.in_memory_linkstate:HEARTBEAT_PATIENCE": 0.3,
+}
+
+
+def _replace(name, value):
+    module, _, path = name.partition(":")
+    owner, _, attribute = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner}")
+    getattr(owner, attribute)  # a stage that has been renamed must fail the test
+    setattr(owner, attribute, value)
+
+
+def prepare(armed):
+    """Shortens the waits. The process kills itself at a stage while the file `armed` names that stage."""
+    for name, value in _QUICKER.items():
+        _replace(name, value)
+
+    def die_at(stage):
+        with suppress(FileNotFoundError):
+            if armed.read_text() == repr(stage):
+                armed.unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def watched(name, function):
+        def wrapper(*arguments, **options):
+            die_at(("before", name))
+            result = function(*arguments, **options)
+            die_at(("after", name))
+            return result
+
+        return wrapper
+
+    for name in {name for _, name in NODE_STAGES + COORDINATOR_STAGES}:
+        _replace(name, watched(name, pkgutil.resolve_name(name)))
+
+
+class Relay:
+    """A site's link to the coordinator, which can be cut or slowed."""
+
+    def __init__(self, target):
+        self._listener, self._target, self._open = socket.create_server(("127.0.0.1", 0)), target, []
+        self.port, self.is_cut, self.delay = self._listener.getsockname()[1], False, 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self.is_cut = True
+        while self._open:
+            with suppress(OSError):
+                self._open.pop().shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        while True:
+            near = self._listener.accept()[0]
+            try:
+                if self.is_cut:
+                    raise ConnectionError
+                far = socket.create_connection(("127.0.0.1", self._target))
+            except OSError:
+                near.close()
+                continue
+            self._open = [one for one in self._open if one.fileno() != -1] + [near, far]
+            for ends in ((near, far), (far, near)):
+                ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink):
+        with source, suppress(OSError):
+            try:
+                while chunk := source.recv(2**16):
+                    time.sleep(self.delay)
+                    sink.sendall(chunk)
+            finally:
+                sink.shutdown(socket.SHUT_RDWR)
+
+
+class Federation:
+    """The coordinator is the process named "hub"."""
+
+    def __init__(self, root, start, sites, homes=None):
+        self.root, self.homes, self._start, self._port = root, homes or root, start, free_port()
+        self.hub, self.commands, self.processes, self.relays = self.homes / "hub", {}, {}, {}
+        self._add("hub", "coordinator", "serve", "--host=127.0.0.1", f"--port={self._port}")
+        wait_for(lambda: CoordinatorHome(self.hub).is_serving)
+        for site in sites:
+            self.join(site)
+
+    def join(self, site):
+        structures = ("lungs",) if self.relays else ("heart", "lungs")
+        first = 10 * len(self.relays)
+        data = PhantomSite(Scanner(), structures, side=128).write(self.root / f"{site} films", range(first, first + 3))
+        self.relays[site], invite = Relay(self._port), Invite.from_token(admin.invite(self.hub, site))
+        address = invite.coordinator.model_copy(update={"port": self.relays[site].port})
+        token = invite.model_copy(update={"coordinator": address}).token()
+        self._add(site, "node", "join", f"--site={site}", f"--data={data}", f"--invite={token}", "--budget=100")
+        wait_for(lambda: site in CoordinatorHome(self.hub).online())
+
+    def run(self, out, *options):
+        """Returns the launcher, once its run exists."""
+        before = latest_run(self.hub)
+        launcher = self._start("coordinator", "run", "--out", out, "--home", self.hub, *options)
+        wait_for(lambda: latest_run(self.hub) != before or not launcher.running)
+        return launcher
+
+    @property
+    def state(self):
+        return latest_run(self.hub).read()
+
+    def restart(self, name):
+        armed = self.root / f"{name}.armed"
+        self.processes[name] = self._start(*self.commands[name], prepare=partial(prepare, armed))
+
+    def revive(self):
+        """As a service manager would."""
+        for name, process in self.processes.items():
+            if not process.running:
+                assert "Traceback" not in process.err, process.err[-3000:]
+                self.restart(name)
+
+    def arm(self, name, stage):
+        """Returns the file that is there until the process has died at that stage."""
+        (armed := self.root / f"{name}.armed").write_text(repr(stage))
+        return armed
+
+    def limit_files(self, name, size):
+        """Writes past this size fail, as on a full disk."""
+        with suppress(ProcessLookupError):
+            resource.prlimit(self.processes[name].process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    def _add(self, name, *words):
+        self.commands[name] = *words, f"--home={self.homes / name}"
+        self.restart(name)
