@@ -22,7 +22,12 @@ from flwr.supercore.constant import (
     TaskType,
 )
 from flwr.supercore.error import http_error_translator
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, iterate_object_tree
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    iterate_object_tree,
+    no_object_id_recompute,
+)
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.object_store import ObjectStoreFactory
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
@@ -91,7 +96,8 @@ class FleetGrid(InMemoryGrid):
 
     def send(self, node_id: int, body: bytes) -> str:
         content = RecordDict({"pleura": ConfigRecord({"body": body})})
-        (ticket,) = self.push_messages([Message(content, node_id, MessageType.TRAIN)])
+        with no_object_id_recompute():  # or the weights are hashed a dozen times
+            (ticket,) = self.push_messages([Message(content, node_id, MessageType.TRAIN)])
         if wake := self._polls.get(node_id):
             wake()
         return ticket

@@ -1,5 +1,19 @@
-"""The `pleura` command, the demo and the one-machine federation."""
+"""Segment, adapt and evaluate from Python. The package also holds the command, the demo and `simulate`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from pleura_shared import __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from pleura.api import Findings, PleuraError, Row, Segmenter, UnusableFile, adapt, evaluate, segment_folder
+
+__all__ = ["Findings", "PleuraError", "Row", "Segmenter", "UnusableFile", "__version__", "adapt", "evaluate"]
+__all__ += ["segment_folder"]
+
+
+def __getattr__(name: str) -> object:
+    """Torch is imported at the first use, so that the command starts quickly."""
+    if name in __all__:
+        return getattr(import_module("pleura.api"), name)
+    raise AttributeError(f"module 'pleura' has no attribute {name!r}")

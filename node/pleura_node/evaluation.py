@@ -1,19 +1,17 @@
 """`pleura evaluate`: a model's masks against a labelled folder's, film by film, at 256 px."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from monai.metrics import compute_dice, compute_hausdorff_distance, compute_iou
 
 from pleura_node.imaging.film import UnusableFile, resample
-from pleura_node.labels.folder import LabelledFolder
 from pleura_node.labels.masks import BadLabel, Mask
+from pleura_node.labels.pairs import Labelled, Pair, open_labelled
+from pleura_node.metrics import dice, hd95, jaccard
 from pleura_node.parallel import in_parallel
 from pleura_node.prediction import Predictor
 from pleura_node.results.measurement import measure
@@ -24,7 +22,6 @@ from pleura_shared.progress import track
 
 _WORST = 5
 _MISS = {"jaccard": 0.0, "dice": 0.0}
-warnings.filterwarnings("ignore", category=FutureWarning, module="monai")  # about MONAI's own internal calls
 
 
 @dataclass
@@ -35,18 +32,12 @@ class _Outcome:
     problem: str = ""
 
 
-def jaccard(found: Mask, truth: Mask) -> float:
-    return float(compute_iou(_batch(found), _batch(truth)))
-
-
-def evaluate(labelled: Path, model: Path | None = None) -> dict[str, Any]:
+def evaluate(labelled: Path | Iterable[Pair], model: Path | None = None) -> dict[str, Any]:
     """Jaccard and Dice run from 0 to 100. A labelled film that gets no mask is a miss, and scores 0."""
-    folder, predictor = LabelledFolder(labelled), Predictor.load(model)
+    folder, predictor = open_labelled(labelled), Predictor.load(model)
     structures = [name for name in predictor.card.structures if name in folder.structures]
     if not structures:
-        raise PleuraError(
-            f"{labelled} has no masks for the model's structures: {', '.join(predictor.card.structures)}."
-        )
+        raise PleuraError(f"There are no masks for the model's structures: {', '.join(predictor.card.structures)}.")
     work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
     outcomes = list(track(work, "Evaluating", len(folder.images)))
     return {
@@ -74,7 +65,7 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
     yield from listing("Problems", scores["problems"])
 
 
-def _score_film(folder: LabelledFolder, predictor: Predictor, image_id: str) -> _Outcome:
+def _score_film(folder: Labelled, predictor: Predictor, image_id: str) -> _Outcome:
     labelled = list(folder.masks[image_id])
     try:
         film = folder.read(image_id, predictor.view)
@@ -95,17 +86,7 @@ def _score_film(folder: LabelledFolder, predictor: Predictor, image_id: str) -> 
 def _compare(found: Mask, truth: Mask) -> dict[str, float]:
     if not found.any():
         return _MISS
-    return {
-        "jaccard": 100 * jaccard(found, truth),
-        "dice": 100 * float(compute_dice(_batch(found), _batch(truth))),
-        "hd95_px": float(
-            compute_hausdorff_distance(_batch(found), _batch(truth), include_background=True, percentile=95)
-        ),
-    }
-
-
-def _batch(mask: Mask) -> torch.Tensor:
-    return torch.from_numpy(mask)[None, None]
+    return {"jaccard": 100 * jaccard(found, truth), "dice": 100 * dice(found, truth), "hd95_px": hd95(found, truth)}
 
 
 def _summarise(structure: str, outcomes: list[_Outcome]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from flwr.proto import fleet_pb2
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable import inflatable_protobuf_utils as transfer
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, no_object_id_recompute
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.task_identity import TaskIdentity
@@ -128,7 +128,10 @@ class Link:
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 0, run, node.node_id
 
         reply = self._app(message, Context(run, node.node_id, {}, RecordDict(), {}))
+        with no_object_id_recompute():  # or the weights are hashed a dozen times
+            self._push(reply, node, run)
 
+    def _push(self, reply: Message, node: Node, run: int) -> None:
         reply.metadata.__dict__["_message_id"] = reply.object_id
         pushed = self._fleet.PushMessages(
             fleet_pb2.PushMessagesRequest(

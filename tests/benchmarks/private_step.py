@@ -17,7 +17,8 @@ from torch.nn import functional
 
 from pleura_node.privacy.mechanism import private_step
 from pleura_node.training import objective as terms
-from pleura_node.training.example import Example, augment
+from pleura_node.training.augmentation import augment
+from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared import losses
 from pleura_shared.accounting import calibrate

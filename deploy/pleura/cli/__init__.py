@@ -4,16 +4,41 @@ import io
 import logging
 import signal
 import sys
+from typing import Annotated
 
+import typer
 from pydantic import ValidationError
 
-from pleura.cli import coordinator, models, node
+from pleura.cli import coordinator, films, models, node
+from pleura.cli.options import group, show
 from pleura.lifeline import hold_lifeline
+from pleura_shared import __version__
 from pleura_shared.errors import PleuraError, explain
 
-app = models.app
+app = group(
+    "Hospitals train a chest X-ray segmenter together, privately. Others adapt it and segment their DICOM. "
+    "Research software, not a medical device.",
+    "demo",
+    "segment export/ --out results",
+    "node join --help",
+)
+app.add_typer(films.app)
+app.add_typer(models.app)
 app.add_typer(coordinator.app, name="coordinator")
 app.add_typer(node.app, name="node")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        show([f"pleura {__version__}"])
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

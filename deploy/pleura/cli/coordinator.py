@@ -6,15 +6,32 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from pleura.cli.options import Epsilon, Home, Json, ModelIn, ModelOut, Rounds, Translator, group, show, show_json
+from pleura.cli.options import (
+    Epsilon,
+    Home,
+    Json,
+    ModelIn,
+    ModelOut,
+    Rounds,
+    Translator,
+    examples,
+    group,
+    show,
+    show_json,
+)
 from pleura_shared.wire import ROUNDS
 
-app = group("Run a federation. The coordinator never sees a film.")
+app = group(
+    "Run a federation. The coordinator never sees a film.",
+    "coordinator serve --host federation.example.org",
+    "coordinator invite north",
+    "coordinator run --out federated.safetensors",
+)
 HOME = user_data_path("pleura") / "coordinator"
 Site = Annotated[str, typer.Argument(metavar="SITE")]
 
 
-@app.command()
+@app.command(epilog=examples("coordinator serve --host federation.example.org"))
 def serve(
     host: Annotated[str | None, typer.Option(metavar="NAME", help="The name or address that sites dial.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: the last one used, or 9443.")] = None,
@@ -31,7 +48,7 @@ def serve(
         serve(home, host, port, bind, page_port)
 
 
-@app.command()
+@app.command(epilog=examples("coordinator invite north"))
 def invite(site: Site, home: Home = HOME) -> None:
     """Print a token that lets one site enrol, once."""
     from pleura_coordinator.admin import invite
@@ -39,7 +56,7 @@ def invite(site: Site, home: Home = HOME) -> None:
     show([invite(home, site)])
 
 
-@app.command()
+@app.command(epilog=examples("coordinator run --out federated.safetensors --epsilon 1 --min-sites 3"))
 def run(
     out: ModelOut,
     rounds: Rounds = ROUNDS,
@@ -67,16 +84,16 @@ def run(
     show([f"Wrote {out}.", *read_card(out).privacy_statement()])
 
 
-@app.command()
+@app.command(epilog=examples("coordinator status --json"))
 def status(as_json: Json = False, home: Home = HOME) -> None:
-    """Show the sites and the latest run. Fails if the coordinator is not serving."""
+    """Show the sites, the latest run and the privacy spent. Fails if the coordinator is not serving."""
     from pleura_coordinator.status import status, status_in_words
 
     figures = status(home)
     show_json(figures) if as_json else show(status_in_words(figures))
 
 
-@app.command()
+@app.command(epilog=examples("coordinator cancel"))
 def cancel(home: Home = HOME) -> None:
     """End the run in progress. Sites that have begun to train get no budget back."""
     from pleura_coordinator.admin import cancel
@@ -84,7 +101,7 @@ def cancel(home: Home = HOME) -> None:
     cancel(home)
 
 
-@app.command()
+@app.command(epilog=examples("coordinator revoke north"))
 def revoke(site: Site, home: Home = HOME) -> None:
     """Shut a site out, at once."""
     from pleura_coordinator.admin import revoke

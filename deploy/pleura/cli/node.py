@@ -8,19 +8,23 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from pleura.cli.options import Home, Json, Labelled, OneFilm, group, show, show_json
+from pleura.cli.options import Home, Json, Labelled, OneFilm, examples, group, show, show_json
 from pleura.lifeline import in_a_hurry
 from pleura_shared.errors import PleuraError
 
-app = group("Take part in a federation as a hospital.")
+app = group(
+    "Take part in a federation as a hospital.",
+    "node check /data/chests",
+    "node join --site north --data /data/chests --invite TOKEN",
+)
 HOME = user_data_path("pleura") / "node"
 Budget = Annotated[float | None, typer.Option("--budget", metavar="EPSILON", help="The site's lifetime ε; at first 4.")]
 Cap = Annotated[float | None, typer.Option(metavar="EPSILON", help="The most that one run may cost; at first 2.")]
 
 
-@app.command()
+@app.command(epilog=examples("node join --site north --data /data/chests --invite TOKEN"))
 def join(
-    site: Annotated[str, typer.Option(metavar="NAME")],
+    site: Annotated[str, typer.Option(metavar="NAME", help="The name that the invite was made for.")],
     data: Annotated[Path, typer.Option(metavar="LABELLED", help="The site's labelled folder.")],
     invite: Annotated[
         str | None, typer.Option(metavar="TOKEN", envvar="PLEURA_INVITE", help="Needed the first time only.")
@@ -48,7 +52,7 @@ def join(
         )
 
 
-@app.command()
+@app.command(epilog=examples("node check /data/chests"))
 def check(labelled: Labelled, one_film_per_patient: OneFilm = False, home: Home = HOME) -> None:
     """Say what would be trained on, and what is wrong. Nothing is sent or kept."""
     from pleura_node.labels.folder import LabelledFolder
@@ -61,7 +65,7 @@ def check(labelled: Labelled, one_film_per_patient: OneFilm = False, home: Home 
         raise PleuraError("\n".join(cohort.errors))
 
 
-@app.command()
+@app.command(epilog=examples("node status"))
 def status(as_json: Json = False, home: Home = HOME) -> None:
     """Show the privacy budget: what each run spent, and what is left."""
     from pleura_node.officer import status, status_in_words
@@ -70,7 +74,7 @@ def status(as_json: Json = False, home: Home = HOME) -> None:
     show_json(figures) if as_json else show(status_in_words(figures))
 
 
-@app.command()
+@app.command(epilog=examples("node log --json"))
 def log(as_json: Json = False, home: Home = HOME) -> None:
     """List all that has left the site, and each decision of its operator."""
     from pleura_node.officer import event_in_words, verified_log
@@ -82,7 +86,7 @@ def log(as_json: Json = False, home: Home = HOME) -> None:
         show(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {event_in_words(entry.what)}" for entry in book.entries)
 
 
-@app.command()
+@app.command(epilog=examples("node verify"))
 def verify(home: Home = HOME) -> None:
     """Check the log's hash chain, and the stored copy of every update."""
     from pleura_node.officer import verified_log
@@ -91,7 +95,7 @@ def verify(home: Home = HOME) -> None:
     show([f"All {len(book.entries)} entries are intact. The last hash is {book.hashes[-1]}."])
 
 
-@app.command()
+@app.command(epilog=examples("node budget --budget 6 --cap 1"))
 def budget(budget: Budget = None, cap: Cap = None, home: Home = HOME) -> None:
     """Raise or lower the site's limits. The change is logged."""
     from pleura_node.officer import set_limits
@@ -101,7 +105,7 @@ def budget(budget: Budget = None, cap: Cap = None, home: Home = HOME) -> None:
     status(False, home)
 
 
-@app.command()
+@app.command(epilog=examples("node pause"))
 def pause(home: Home = HOME) -> None:
     """Refuse all training from now on, the round in progress included."""
     from pleura_node.officer import switch
@@ -110,7 +114,7 @@ def pause(home: Home = HOME) -> None:
     show(["Paused."])
 
 
-@app.command()
+@app.command(epilog=examples("node leave"))
 def leave(home: Home = HOME) -> None:
     """Refuse all training and stop the node. The ledger is kept."""
     from pleura_node.officer import switch
@@ -119,7 +123,7 @@ def leave(home: Home = HOME) -> None:
     show(["This site has left."])
 
 
-@app.command()
+@app.command(epilog=examples("node resume"))
 def resume(home: Home = HOME) -> None:
     """Undo a pause or a leave."""
     from pleura_node.officer import switch
@@ -128,7 +132,7 @@ def resume(home: Home = HOME) -> None:
     show(["Resumed."])
 
 
-@app.command()
+@app.command(epilog=examples("node recover --spent 2"))
 def recover(
     spent: Annotated[float, typer.Option(metavar="EPSILON", help="All that the site has ever spent.")],
     home: Home = HOME,

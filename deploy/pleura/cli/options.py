@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+import typer.core
+
+typer.core.HAS_RICH = False  # or even plain help imports Rich, slowly, and shows its escapes
 
 Labelled = Annotated[
     Path, typer.Argument(metavar="LABELLED", help="A folder with images/ and a mask folder a structure.")
@@ -42,8 +45,20 @@ Networks = Annotated[
 ]
 
 
-def group(description: str) -> typer.Typer:
-    return typer.Typer(help=description, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+def examples(*commands: str) -> str:
+    """The end of a command's help. The backspace tells Click to leave the lines as they are."""
+    return "\n".join(["\b", f"Example{'s' * (len(commands) > 1)}:", *(f"  pleura {command}" for command in commands)])
+
+
+def group(description: str, *commands: str) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        epilog=examples(*commands),
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
 
 
 def show(lines: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """`pleura adapt`: a few labelled films, to a model for this hospital."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -8,6 +9,8 @@ from pleura_node.adaptation.inputs import read_inputs
 from pleura_node.adaptation.joining import MOST_PUPILS, join_with
 from pleura_node.adaptation.presets import DEFAULT, PAPER, Preset
 from pleura_node.adaptation.tvgtanet import SUPPORTS, candidate_prompts, fit_tvgtanet
+from pleura_node.imaging.reader import Source
+from pleura_node.labels.pairs import Pair
 from pleura_node.training.example import Example
 from pleura_shared.card import Card
 from pleura_shared.errors import PleuraError
@@ -16,10 +19,10 @@ from pleura_shared.model import Model
 
 
 def adapt(
-    labelled: Path | None,
+    labelled: Path | Iterable[Pair] | None,
     out: Path,
     model: Path | None = None,
-    unlabelled: Path | None = None,
+    unlabelled: Path | Iterable[Source] | None = None,
     *,
     prompts: dict[str, str] | None = None,
     preset: Preset = DEFAULT,
@@ -45,11 +48,17 @@ def adapt(
     else:
         joined = join_with(start, films, others, candidates, crf)
         origin = f"Adapted to {len(films)} labelled and {len(others)} other films, with TVGTANet."
-        inherited = start.card.model_dump(include={"sites", "privacy"})
         # Tuning one structure could shift another, and no label is there to show it or mend it.
-        inherited["unadapted"] = kept = tuple(name for name in structures if films and name not in own)
+        kept = tuple(name for name in structures if films and name not in own)
         original = start.grown(structures, start.card.sites) if kept else None
-        card = Card(kind="adapted", structures=structures, origin=(*start.card.origin, origin), **inherited)
+        card = Card(
+            kind="adapted",
+            structures=structures,
+            sites=start.card.sites,
+            privacy=start.card.privacy,
+            origin=(*start.card.origin, origin),
+            unadapted=kept,
+        )
         adapted, decisions = Model(card, joined.network, original=original), joined.decisions
     adapted.save(out)
     return decisions

@@ -11,7 +11,7 @@ from pleura_node.adaptation.decisions import branch_share, share_for, tuning_sha
 from pleura_node.adaptation.presets import DEFAULT
 from pleura_node.adaptation.tuning import DISTILLING, TUNING, blend, train
 from pleura_node.adaptation.tvgtanet import SUPPORTS, fit_tvgtanet
-from pleura_node.evaluation import jaccard
+from pleura_node.metrics import jaccard
 from pleura_node.prediction import Predictor, tidy
 from pleura_node.results.quality import is_trustworthy
 from pleura_node.training.example import Example

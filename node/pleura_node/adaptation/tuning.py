@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pleura_node.training.example import Example, augment
+from pleura_node.training.augmentation import augment
+from pleura_node.training.example import Example
 from pleura_shared.losses import supervised_loss
 from pleura_shared.networks import SIDE, CoDAFew, resize
 from pleura_shared.progress import track

@@ -54,7 +54,7 @@ def read_film(source: Source, view: View = GREY, detail: int | None = None) -> F
 
 def _from_file(path: Path, view: View, detail: int | None) -> Film:
     if not path.is_file():
-        raise UnusableFile("not a file that can be read: a locked folder, a broken link or a device")
+        raise UnusableFile("not a file that can be read: it is missing, or a locked folder, a broken link or a device")
     with path.open("rb") as file:
         start = file.read(132)
     if not start:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,12 @@ class LabelledFilm:
     image: Grey
     masks: dict[str, NDArray[np.uint8]]  # from 0 to 255
     header_patient: str | None
+
+    @classmethod
+    def of(cls, image_id: str, film: Film, masks: dict[str, NDArray[np.bool_]], view: View) -> Self:
+        """`masks` are on the film's stored grid."""
+        small = {structure: film.small_mask(mask, view) for structure, mask in masks.items()}
+        return cls(image_id, film.small(view), small, header.patient(film.header) if film.header else None)
 
     def example(self) -> Example:
         return Example.of(self.image, self.masks)
@@ -68,9 +75,7 @@ class LabelledFolder:
         film = read_film(self.images[image_id], view)
         masks = {name: mask for name, mask in self._seg_masks(film).items() if name in self._structures}
         masks |= {name: read_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
-        small = {structure: film.small_mask(mask, view) for structure, mask in masks.items()}
-        patient = header.patient(film.header) if film.header else None
-        return LabelledFilm(image_id, film.small(view), small, patient)
+        return LabelledFilm.of(image_id, film, masks, view)
 
     def listed_patients(self) -> tuple[dict[str, str], list[str]]:
         """Each film's patient according to `patients.csv`, and the rows that name no film."""

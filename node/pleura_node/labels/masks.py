@@ -34,7 +34,6 @@ def mask_id(name: str) -> str:
 
 
 def read_mask(path: Path, shape: tuple[int, ...]) -> Mask:
-    """Zero is outside and one other value inside. A smoothed edge between them is cut halfway."""
     name = f"its mask in {path.parent.name}/"
 
     def check(*sizes: int) -> None:
@@ -48,6 +47,11 @@ def read_mask(path: Path, shape: tuple[int, ...]) -> Mask:
         raise
     except Exception as error:  # each reader raises its own kinds
         raise BadLabel(f"{name} is damaged, or not what its name says ({type(error).__name__})") from error
+    return binary(pixels, name)
+
+
+def binary(pixels: NDArray, name: str) -> Mask:
+    """Zero is outside and one other value inside. A smoothed edge between them is cut halfway."""
     if not (inside := pixels.max()) > 0:
         raise BadLabel(f"{name} is empty; delete it if the film is not labelled")
     between = (pixels != 0) & (pixels != inside)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pleura_node.training.example import Example, augment
+from pleura_node.training.augmentation import augment
+from pleura_node.training.example import Example
 from pleura_shared.losses import discriminator_loss, look_loss, supervised_loss
 from pleura_shared.networks import CoDAFew
 from pleura_shared.weights import flatten

@@ -1,0 +1,153 @@
+"""The commands that apply a model to a hospital's films."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pleura.cli.options import (
+    Films,
+    FolderOut,
+    Json,
+    ModelIn,
+    ModelOut,
+    Networks,
+    PresetName,
+    Prompts,
+    examples,
+    show,
+    show_json,
+)
+from pleura_shared.errors import PleuraError
+
+app = typer.Typer()
+
+
+@app.command(
+    epilog=examples(
+        "segment export/ --out results", "segment archive/ --model local.safetensors --out results --shard 2/8"
+    )
+)
+def segment(
+    folder: Films,
+    out: FolderOut,
+    model: ModelIn = None,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Do one part of the folder, as one job of N.")] = "1/1",
+    networks: Networks = None,
+) -> None:
+    """Segment a folder of films.
+
+    It writes masks, DICOM SEG and SR, a table and a report. Run it again to resume.
+    """
+    from pleura_node.results.segment import segment_folder
+    from pleura_node.results.table import tally
+
+    rows = segment_folder(folder, out, model, shard)
+    show([f"{tally(rows)}. The report is {out / 'report.html'}"])
+
+
+@app.command(epilog=examples("listen --out received --allow PACS --send-to PACS@127.0.0.1:4242"))
+def listen(
+    out: FolderOut,
+    allow: Annotated[list[str], typer.Option(metavar="TITLE[@HOST]", help="A caller to accept. May be repeated.")],
+    send_to: Annotated[str, typer.Option(metavar="TITLE@HOST:PORT", help="Where each SEG and SR goes.")],
+    model: ModelIn = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 11112,
+    bind: Annotated[str, typer.Option(metavar="ADDRESS", help="The interface to listen on.")] = "127.0.0.1",
+    title: Annotated[str, typer.Option(help="This listener's own AE title.")] = "PLEURA",
+    networks: Networks = None,
+) -> None:
+    """Segment films that a PACS sends, until stopped.
+
+    Each film's SEG and SR go to --send-to.
+    """
+    from pleura_node.pacs.listen import listen
+
+    with suppress(KeyboardInterrupt):
+        listen(out, allow, send_to, model, port=port, bind=bind, title=title)
+
+
+@app.command(epilog=examples("adapt five/ --model federated.safetensors --out local.safetensors"))
+def adapt(
+    out: ModelOut,
+    labelled: Annotated[Path | None, typer.Argument(metavar="LABELLED", help="A few films with masks.")] = None,
+    model: ModelIn = None,
+    unlabelled: Annotated[Path | None, typer.Option(metavar="FOLDER", help="More of this site's films.")] = None,
+    prompt: Prompts = None,
+    preset: PresetName = None,
+    crf: Annotated[bool, typer.Option("--crf", help="Refine TVGTANet's masks with a dense CRF.")] = False,
+    networks: Networks = None,
+) -> None:
+    """Fit a model to this hospital.
+
+    It takes a few labelled films, or none.
+    """
+    from pleura_node.adaptation.adapt import adapt
+    from pleura_node.adaptation.presets import PRESETS
+
+    chosen = PRESETS[preset or "default"]
+    decisions = adapt(labelled, out, model, unlabelled, prompts=_by_structure(prompt), preset=chosen, crf=crf)
+    show([*decisions, f"Wrote {out}. It holds patient-derived data: keep it at this hospital."])
+
+
+@app.command(epilog=examples("evaluate labelled/ --model local.safetensors"))
+def evaluate(
+    labelled: Annotated[list[Path], typer.Argument(metavar="LABELLED", help="Several are pooled, in episodes.")],
+    model: ModelIn = None,
+    as_json: Json = False,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, max=20_000, help="Score TVGTANet alone, by its paper's protocol.")
+    ] = None,
+    shots: Annotated[int, typer.Option(help="Labelled images in each episode.")] = 1,
+    seed: Annotated[int, typer.Option(min=0, help="Draws the episodes.")] = 0,
+    preset: PresetName = None,
+    prompt: Prompts = None,
+    networks: Networks = None,
+) -> None:
+    """Score a model against a labelled folder."""
+    if episodes or preset == "paper":
+        from pleura_node.adaptation.episodes import episodes_in_words, run_episodes
+
+        if model or preset == "default":
+            raise PleuraError("Episodes run TVGTANet alone, as --preset paper does, so they take no model.")
+        scores = run_episodes(labelled, episodes or 100, shots, seed, _by_structure(prompt))
+        show_json(scores) if as_json else show(episodes_in_words(scores))
+    elif len(labelled) > 1:
+        raise PleuraError("Give one labelled folder, or --episodes N to pool several.")
+    else:
+        from pleura_node.evaluation import evaluate, scores_in_words
+
+        scores = evaluate(labelled[0], model)
+        show_json(scores) if as_json else show(scores_in_words(scores))
+
+
+def _by_structure(prompts: list[str] | None) -> dict[str, str]:
+    if any("=" not in pair for pair in prompts or ()):
+        raise PleuraError("--prompt takes a structure and its words, such as 'heart=cardiac silhouette'.")
+    return dict(pair.split("=", 1) for pair in prompts or ())
+
+
+@app.command(epilog=examples("translate export/ --model federated.safetensors --to north --out translated"))
+def translate(
+    folder: Films,
+    out: FolderOut,
+    model: Annotated[Path, typer.Option(metavar="FILE", help="A federated model.")],
+    to: Annotated[str, typer.Option(metavar="SITE", help="One of the sites that trained it.")],
+) -> None:
+    """Redraw films in another site's look, as PNG."""
+    from pleura_node.translation import translate_folder
+
+    show([f"Wrote {translate_folder(folder, out, model, to)} films to {out}."])
+
+
+@app.command(epilog=examples("download --out networks/"))
+def download(out: FolderOut) -> None:
+    """Save CLIP and ResNet-50 to a folder.
+
+    Carry it to a hospital without internet, and name it in --networks.
+    """
+    from pleura_node.adaptation.downloads import download
+
+    download(out)
+    show([f"Saved both networks in {out}."])

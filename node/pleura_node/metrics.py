@@ -1,0 +1,22 @@
+"""How well two masks agree. Both must have a pixel in them."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+Mask = NDArray[np.bool_]
+
+
+def jaccard(found: Mask, truth: Mask) -> float:
+    return np.count_nonzero(found & truth) / max(1, np.count_nonzero(found | truth))
+
+
+def dice(found: Mask, truth: Mask) -> float:
+    return 2 * np.count_nonzero(found & truth) / (np.count_nonzero(found) + np.count_nonzero(truth))
+
+
+def hd95(found: Mask, truth: Mask) -> float:
+    """The 95th percentile of the distances from one edge to the other, in the worse direction, in pixels."""
+    first, second = (np.argwhere(mask & ~ndimage.binary_erosion(mask)) for mask in (found, truth))
+    return max(float(np.percentile(KDTree(b).query(a)[0], 95)) for a, b in ((first, second), (second, first)))
