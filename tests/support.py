@@ -6,11 +6,14 @@ import socket
 import sys
 import time
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from typer.main import get_command
 
+from pleura.cli import app
 from pleura.phantom_sites import PhantomSite
 from pleura_shared import weights
 from pleura_shared.accounting import calibrate
@@ -19,6 +22,7 @@ from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
 from pleura_shared.wire import Round
 from processes import Command
 
+ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "pleura"]
 
 
@@ -31,6 +35,16 @@ def pleura(*arguments, status=0, timeout=900):
         command.kill()
     assert "Traceback" not in command.err
     return command.out if status == 0 else command.err
+
+
+def parse(words):
+    """The name of the command that these words would run. Raises if they are not valid for it."""
+    command, names = get_command(app), []
+    while hasattr(command, "commands"):
+        names.append(words[len(names)])
+        command = command.commands[names[-1]]
+    command.make_context(names[-1], list(words[len(names) :]))
+    return " ".join(names)
 
 
 def needs(*programs):

@@ -1,4 +1,4 @@
-"""How well two masks agree. Both must have a pixel in them."""
+"""How well two masks agree. For Dice and the distance, neither may be empty."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ Mask = NDArray[np.bool_]
 
 
 def jaccard(found: Mask, truth: Mask) -> float:
-    return np.count_nonzero(found & truth) / max(1, np.count_nonzero(found | truth))
+    return int((found & truth).sum()) / max(1, int((found | truth).sum()))
 
 
 def dice(found: Mask, truth: Mask) -> float:

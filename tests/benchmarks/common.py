@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from pleura_shared.phantom import Scanner, draw_chest, pose
+
 sys.path.append(str(Path(__file__).parents[1]))  # the tests' helpers
 
 
@@ -49,6 +51,26 @@ def as_dicom(options, site, films):
     folder = options.work / f"{site}-{films}"
     if not folder.exists():
         measured(options.data / "tools" / "as_dicom.py", options.data / "cxr" / site, folder, "--limit", films)
+    return folder
+
+
+def labelled(work, films, seed=0, per_patient=1):
+    """A labelled folder of phantoms at 256 px. It is made once."""
+    folder, rng = work / f"phantoms-{films}-{per_patient}-{seed}", np.random.default_rng(seed)
+    if not (folder / "patients.csv").exists():
+        for name in ("images", "lungs", "heart"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(films):
+            if number % 20 == 0:
+                body = draw_chest(rng)
+            chest = pose(body, rng)
+            grey = Scanner.random(rng).expose(chest.attenuation, rng)
+            Image.fromarray((grey * 255).astype(np.uint8)).save(folder / "images" / f"{number}.jpg", quality=90)
+            for name, mask in zip(("lungs", "heart"), chest.masks, strict=True):
+                Image.fromarray(mask > 0.5).save(folder / name / f"{number}.png")
+        (folder / "patients.csv").write_text(
+            "id,patient\n" + "".join(f"{n},p{n // per_patient}\n" for n in range(films))
+        )
     return folder
 
 

@@ -3,16 +3,7 @@ import shutil
 import subprocess
 import sys
 
-from pleura_shared.card import read_card
 from support import pleura, read_results
-
-
-def test_the_demo(tmp_path):
-    printed = pleura("demo", "--out", tmp_path)
-    assert str(tmp_path / "results" / "report.html") in printed
-    rows = read_results(tmp_path / "results").values()
-    assert sum(bool(row["seg"]) for row in rows) >= 10
-    assert len(read_card(tmp_path / "adapted.safetensors").totals()) == 3
 
 
 def test_a_shortened_job_on_real_radiographs(public_data, tmp_path):

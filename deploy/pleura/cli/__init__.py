@@ -20,7 +20,7 @@ app = group(
     "Research software, not a medical device.",
     "demo",
     "segment export/ --out results",
-    "node join --help",
+    "node check /data/chests",
 )
 app.add_typer(films.app)
 app.add_typer(models.app)
