@@ -38,10 +38,10 @@ def _main(arguments, environment, folder, log, prepare):
 class Command:
     """`prepare` runs in the new process first, and must be a function that can be pickled."""
 
-    def __init__(self, *arguments, prepare=None, environment=None):
+    def __init__(self, *arguments, prepare=None):
         self._logs = tempfile.TemporaryDirectory()
         self._log = f"{self._logs.name}/log"
-        settings = [*map(str, arguments)], os.environ | (environment or {}), Path.cwd(), self._log, prepare
+        settings = [*map(str, arguments)], dict(os.environ), Path.cwd(), self._log, prepare
         self.process = _forks.Process(target=_main, args=settings, daemon=True)
         self.process.start()
 

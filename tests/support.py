@@ -108,3 +108,14 @@ def round_of(plan, number=2, **changes):
 def is_open(port, host="127.0.0.1"):
     with socket.socket() as probe:
         return probe.connect_ex((host, port)) == 0
+
+
+def shorten_adaptation(patch=None):
+    """Fewer steps, and a smaller CLIP. Without a `patch` to undo, it is for a process of its own."""
+    from pleura_node.adaptation import fitting, joining, presets, tuning
+
+    patch = patch or pytest.MonkeyPatch()
+    patch.setattr(fitting, "STEPS", 1)
+    patch.setitem(presets.PAPER.__dict__, "clip_side", 224)
+    for name in ("TUNING", "DISTILLING"):
+        patch.setattr(joining, name, tuning.Course(name, 2, 1e-4))

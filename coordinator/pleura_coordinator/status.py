@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from math import ceil
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -54,8 +55,8 @@ def _run(folder: RunFolder) -> dict[str, Any]:
     summary += f", {'with' if state.masked else 'without'} secure aggregation." if state.cohort else "."
     if pace:
         summary += f" A round takes about {pace:g} s"
-        left = pace * (state.plan.rounds - state.rounds_done) / 60
-        summary += "." if state.is_over else f", so about {left:.0f} min are left."
+        left = ceil(pace * (state.plan.rounds - state.rounds_done) / 60)
+        summary += "." if state.is_over else f", so it should end in {left} min."
     return {
         "id": state.plan.run,
         "phase": state.phase,

@@ -17,7 +17,7 @@ def main():
     runs = [
         ["accuracy", *places],
         *(["adaptation", part, *places, *model] for part in ("accuracy", "episodes", "speed")),
-        *(["segmenting", part, *places, *model] for part in ("quality", "speed", "memory")),
+        *(["segmenting", part, *places, *model] for part in ("quality", "orientation", "speed", "memory")),
         *(["federation", part, *places] for part in ("overhead", "scale")),
         ["private_step"],
         *([script, *places] for script in ("whole_job", "node_memory", "timings")),

@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from common import arguments, as_dicom, film_scores, fresh, linked, measured, pleura
+from PIL import Image
 
 PLAIN = Path(__file__).with_name("plain_segment.py")
 DECODE = (
@@ -65,8 +67,35 @@ def quality(options):
         print(f"CTR error on wingspan-f, {'federated' if model else 'starting weights'}: {error}")
 
 
+def orientation(options):
+    """Every sixth film of three sets, spoilt in each way and without tags."""
+    from pleura import Segmenter, UnusableFile
+
+    ways = {"negative": np.invert, "mirrored": np.fliplr, "on its side": np.rot90, "transposed": np.transpose}
+    ways["upside down"] = lambda plane: np.rot90(plane, 2)
+    segmenter, cxr = Segmenter(), options.data / "cxr"
+    films = [
+        path for site in ("wingspan", "shenzhen", "montgomery") for path in sorted(cxr.glob(f"{site}/images/*"))[::6]
+    ]
+    for name, spoil in ways.items():
+        outcomes = Counter()
+        for path in films:
+            pixels = np.asarray(Image.open(path).convert("L"))
+            lungs = segmenter.segment(pixels).masks["lungs"]
+            try:
+                found = segmenter.segment(spoil(pixels).copy())
+            except UnusableFile:
+                outcomes["skipped"] += 1
+                continue
+            ours, wanted = found.masks["lungs"], lungs if name == "negative" else spoil(lungs)
+            outcomes[
+                found.status + " with the same lungs" * bool((ours & wanted).sum() > 0.9 * (ours | wanted).sum())
+            ] += 1
+        print(f"{name}: {dict(outcomes)}", flush=True)
+
+
 def main():
-    parts = {part.__name__: part for part in (speed, memory, quality)}
+    parts = {part.__name__: part for part in (speed, memory, quality, orientation)}
     parser = arguments(__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--films", type=int, default=500)

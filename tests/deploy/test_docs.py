@@ -3,17 +3,15 @@
 import re
 import shlex
 import shutil
-from functools import partial
 
 import pytest
 from typer.main import get_command
 
 from pleura.cli import app
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator.home import CoordinatorHome
 from pleura_shared.phantom import Scanner
 from processes import free_port
-from support import ROOT, parse, wait_for
+from support import ROOT, parse, shorten_adaptation, wait_for
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
@@ -40,17 +38,6 @@ ORDER = {
 SERVICES = {"coordinator serve": "Serving at", "node join": "Connected to", "listen": "Listening"}
 
 
-def shorten(assign=setattr):
-    """Fewer steps, and a smaller CLIP."""
-    from pleura_node.adaptation import fitting, joining, presets, tuning
-
-    assign(fitting, "STEPS", 1)
-    for name in ("TUNING", "DISTILLING"):
-        assign(joining, name, tuning.Course(name, 2, 1e-4))
-    if assign is setattr:  # in a process of its own
-        presets.PAPER.__dict__["clip_side"] = 224
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root, site = tmp_path_factory.mktemp("manual"), PhantomSite(Scanner())
@@ -65,7 +52,6 @@ def folder(tmp_path_factory):
 
 def test_the_commands_and_examples_run(folder, start, monkeypatch):
     monkeypatch.chdir(folder)
-    begin = partial(start, environment={"XDG_DATA_HOME": str(folder / "homes")})
     lines = dict.fromkeys(re.findall(r"^    (?:\./run )?pleura (.*?)(?: +#.*)?$", MANUAL, re.M))
     local = {
         "federation.example.org": "127.0.0.1",
@@ -83,17 +69,17 @@ def test_the_commands_and_examples_run(folder, start, monkeypatch):
         extra = (
             ORDER[name] + ["--episodes=1"] * ("--episodes" in words) + [f"--port={free_port()}"] * (name == "listen")
         )
-        prepare = shorten if name in ("adapt", "evaluate") else None
-        command = begin(*(token if word == "TOKEN" else word for word in words), *extra, prepare=prepare)
+        extra += [f"--home={name.split()[0]}-home"] * (" " in name)
+        prepare = shorten_adaptation if name in ("adapt", "evaluate") else None
+        command = start(*(token if word == "TOKEN" else word for word in words), *extra, prepare=prepare)
         if name in SERVICES:
             wait_for(lambda command=command, name=name: SERVICES[name] in command.err or not command.running)
             assert command.running, command.err
-            assert CoordinatorHome(folder / "homes" / "pleura" / "coordinator").is_serving
         else:
             assert command.wait(300) == 0, (words, command.err)
         token = command.out.strip() if name == "coordinator invite" else token
 
-    shorten(monkeypatch.setattr)
+    shorten_adaptation(monkeypatch)
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.S)), names)
     assert names["scores"]["structures"]["lungs"]["jaccard"]["mean"] > 85

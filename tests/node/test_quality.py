@@ -62,7 +62,7 @@ def test_a_turned_film_is_corrected_and_marked(turns, negative):
 def test_a_mirrored_film_is_marked_whether_its_pixels_or_its_tag_lie():
     lying = radiograph()
     lying.PatientOrientation = ["R", "F"]
-    for film in (lying, radiograph(np.fliplr(GREY).copy()), radiograph(np.flipud(GREY).copy())):
+    for film in (lying, radiograph(np.fliplr(GREY).copy()), radiograph(np.flipud(GREY).copy()), GREY.T):
         assert "it may be mirrored, or show dextrocardia" in Findings(PREDICTOR, film).reasons
 
 

@@ -161,5 +161,11 @@ def test_vendor_files(public_data, tmp_path):
     rows = segment_folder(public_data / "dicom", tmp_path)
     for row in rows:
         assert (row.status == "skipped") == (not row.file.startswith(("chest/", "transcoded/"))), row
-    assert [row.status for row in rows if "opaque_left_lung" in row.file] == ["review"]
+    assert [(row.status, row.ctr) for row in rows if "opaque_left_lung" in row.file] == [("review", None)]
+    segmented = [row for row in rows if row.status != "skipped"]
+    assert all({"seg", "sr"} <= row.outputs.keys() for row in segmented)
+    assert all("no millimetres" in row.notes[0] for row in segmented if row.file.startswith(("chest/ph", "chest/fuji")))
+    assert ["duplicate" in row.notes[-1] for row in rows if "fuji" in row.file] == [True, True]
+    lossless = [row for row in rows if row.file.startswith("transcoded/") and "extended" not in row.file]
+    assert len({(tmp_path / row.outputs["lungs_mask"]).read_bytes() for row in lossless}) == 1
     assert_conformant(tmp_path)

@@ -64,7 +64,7 @@ def make(root, films):
 def anonymous(entry):
     if "/cache" in entry.name or entry.name.endswith((".lock", ".running")):
         return None
-    return entry.replace(uid=0, gid=0, uname="", gname="")
+    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 if __name__ == "__main__":

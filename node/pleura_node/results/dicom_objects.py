@@ -84,27 +84,14 @@ def segmentation(film: Film, source: Dataset, segments: dict[str, Mask], doubts:
 
 
 def measurement_report(
-    film: Film, source: Dataset, widths: Widths, spacing_mm: float | None, doubts: list[str]
+    film: Film, source: Dataset, widths: Widths | None, spacing_mm: float | None, doubts: list[str]
 ) -> Dataset:
+    """Without `widths` it holds the verdict alone, so that a reader sees that there is no ratio."""
     sr = hd.sr
-    measurements = [
-        sr.Measurement(
-            Code("CTR", _PRIVATE, "Cardiothoracic ratio"), round(widths.ratio, 3), Code("{ratio}", "UCUM", "ratio")
-        )
-    ]
-    for code, span in (("Heart", widths.heart), ("Chest", widths.chest)):
-        line = sr.CoordinatesForMeasurement(
-            "POLYLINE", _stored_line(film, span), sr.SourceImageForRegion.from_source_image(source)
-        )
-        unit = Code("mm", "UCUM", "millimeter") if spacing_mm else Code("{pixels}", "UCUM", "pixels")
-        name = Code(f"{code.upper()}_WIDTH", _PRIVATE, f"{code} width")
-        measurements.append(
-            sr.Measurement(name, round(span.width * (spacing_mm or 1), 1), unit, referenced_coordinates=[line])
-        )
     status = Code("REVIEW", _PRIVATE, "Needs review") if doubts else Code("OK", _PRIVATE, "Passed automatic checks")
     group = sr.MeasurementsAndQualitativeEvaluations(
         sr.TrackingIdentifier(hd.UID(), "Cardiothoracic ratio"),
-        measurements=measurements,
+        measurements=_measurements(film, source, widths, spacing_mm) if widths else None,
         qualitative_evaluations=[sr.QualitativeEvaluation(Code("QC", _PRIVATE, "Quality control"), status)],
         source_images=[sr.SourceImageForMeasurementGroup.from_source_image(source)],
     )
@@ -122,6 +109,18 @@ def measurement_report(
 def to_bytes(dataset: Dataset) -> bytes:
     dataset.save_as(buffer := io.BytesIO(), enforce_file_format=True)
     return buffer.getvalue()
+
+
+def _measurements(film: Film, source: Dataset, widths: Widths, spacing_mm: float | None) -> list[hd.sr.Measurement]:
+    ratio = Code("CTR", _PRIVATE, "Cardiothoracic ratio")
+    measurements = [hd.sr.Measurement(ratio, round(widths.ratio, 3), Code("{ratio}", "UCUM", "ratio"))]
+    unit = Code("mm", "UCUM", "millimeter") if spacing_mm else Code("{pixels}", "UCUM", "pixels")
+    for part, span in (("Heart", widths.heart), ("Chest", widths.chest)):
+        image = hd.sr.SourceImageForRegion.from_source_image(source)
+        line = hd.sr.CoordinatesForMeasurement("POLYLINE", _stored_line(film, span), image)
+        name, width = Code(f"{part.upper()}_WIDTH", _PRIVATE, f"{part} width"), span.width * (spacing_mm or 1)
+        measurements.append(hd.sr.Measurement(name, round(width, 1), unit, referenced_coordinates=[line]))
+    return measurements
 
 
 def _new_series(number: int, doubts: list[str]) -> dict[str, Any]:

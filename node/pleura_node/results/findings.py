@@ -60,8 +60,8 @@ class Findings:
         return dicom_objects.segmentation(self._film, self._source, segments, self.reasons)
 
     def sr(self) -> Dataset | None:
-        """A TID 1500 measurement report, if the film is DICOM and has a ratio."""
-        if self._source is None or self._widths is None:
+        """A TID 1500 measurement report, if the film is DICOM."""
+        if self._source is None:
             return None
         return dicom_objects.measurement_report(self._film, self._source, self._widths, self._spacing_mm, self.reasons)
 

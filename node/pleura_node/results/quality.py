@@ -19,6 +19,8 @@ _MIRROR_GAIN, _CORRECTION_GAIN = 0.01, 0.04
 _ONE_LUNG = "one lung is missing or much smaller than the other"
 _LUNG_SIZE = "the lungs have an unlikely size"
 _HEART_WIDTH = "the heart has an unlikely width"
+_OPAQUE = "the lungs are hardly darker than what is around them"
+_MIRROR = Orientation(flip_columns=True)
 _TURNS = {
     Orientation(): "",
     Orientation(transpose=True, flip_columns=True): "it looks turned on its side, and was turned upright",
@@ -38,8 +40,8 @@ class Verdict:
 
     @property
     def measurable(self) -> bool:
-        """A ratio from masks of an unlikely shape would mislead."""
-        return not {_ONE_LUNG, _LUNG_SIZE, _HEART_WIDTH} & set(self.doubts)
+        """A ratio from masks of an unlikely shape, or whose edges are hidden, would mislead."""
+        return not {_ONE_LUNG, _LUNG_SIZE, _HEART_WIDTH, _OPAQUE} & set(self.doubts)
 
     def corrected(self, film: Film) -> Film:
         grey = self.turn.upright(1 - film.grey if self.inverted else film.grey)
@@ -55,10 +57,8 @@ def predict_and_judge(predictor: Predictor, image: Grey) -> Verdict:
     if verdict.doubts:
         verdict = _correction(predictor, image, found) or verdict
         _require_chest(image, verdict)
-    # The network never trains on mirrored films, so it is surer of the right way round.
     upright = verdict.corrected(Film(image)).grey
-    mirrored = predictor(np.ascontiguousarray(upright[:, ::-1]))
-    if _sureness(mirrored) - _sureness(verdict.predictions) > _MIRROR_GAIN:
+    if _looks_mirrored(predictor, upright, verdict):
         verdict.doubts.append("it may be mirrored, or show dextrocardia")
     return replace(verdict, predictions=predictor.refined(upright, verdict.predictions))
 
@@ -73,11 +73,26 @@ def _correction(predictor: Predictor, image: Grey, found: dict[str, Prediction])
     for inverted, turn in list(product((False, True), _TURNS))[1:]:
         tried = turn.upright(1 - image if inverted else image)
         other = predictor(tried)
-        if _sureness(other) > to_beat and is_trustworthy(tried, other):
+        if (score := _likeness(predictor, tried, other)) > to_beat:
             changes = [_TURNS[turn], "it looks like a negative, and was inverted" * inverted]
             best = Verdict(other, [*filter(None, changes), *_doubts(tried, other, _SURE)], inverted, turn)
-            to_beat = _sureness(other)
+            to_beat = score
     return best
+
+
+def _likeness(predictor: Predictor, image: Grey, found: dict[str, Prediction]) -> float:
+    """How sure the model is of a sound chest here, even a mirrored one."""
+    views = [(image, found)]
+    if found["lungs"].confidence > _LIKELY["lungs"]:
+        views.append((mirrored := _MIRROR.upright(image), predictor(mirrored)))
+    return max((_sureness(view[1]) for view in views if is_trustworthy(*view)), default=0)
+
+
+def _looks_mirrored(predictor: Predictor, image: Grey, verdict: Verdict) -> bool:
+    """The network never trains on mirrored films, so it is surer of the right way round."""
+    found = predictor(mirrored := _MIRROR.upright(image))
+    gain = _sureness(found) - _sureness(verdict.predictions)
+    return gain > _MIRROR_GAIN and (not verdict.doubts or is_trustworthy(mirrored, found))
 
 
 def _require_chest(image: Grey, verdict: Verdict) -> None:
@@ -112,7 +127,7 @@ def _doubts(image: Grey, found: dict[str, Prediction], sure: dict[str, float]) -
     elif not 0.08 < lungs.mean() < 0.65:
         doubts.append(_LUNG_SIZE)
     if _contrast(image, found) < _LEAST_CONTRAST:
-        doubts.append("the lungs are hardly darker than what is around them")
+        doubts.append(_OPAQUE)
     chest, cardiac = Span.of(lungs), Span.of(heart)
     if not 0.25 < cardiac.width / chest.width < 0.8:
         doubts.append(_HEART_WIDTH)
