@@ -1,4 +1,7 @@
 import os
+
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # before torch loads: two workers' threads would spin against each other
+
 import shutil
 from pathlib import Path
 

@@ -25,8 +25,8 @@ from pleura_shared.wire import DELTA, Charge
 
 def status(home: Path) -> dict[str, Any]:
     node = NodeHome(home)
-    book, membership = node.ledger().verify(), node.membership()
-    account = book.account
+    with node.ledger().transaction(need_witness=False) as book:
+        account, membership = book.account, node.membership()
     runs = [
         {
             "run": name,

@@ -4,10 +4,10 @@ import argparse
 import csv
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -28,17 +28,26 @@ def arguments(description):
     return parser
 
 
+# A child inherits its parent's peak memory, so a small process stands between us and the one that is measured.
+_WITNESS = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen([sys.executable, *sys.argv[1:]], stdout=sys.stderr).pid, 0)
+print(usage.ru_maxrss / 2**20)
+sys.exit(status != 0)
+"""
+
+
 def measured(*words, environment=None):
     """Runs Python with these arguments. Returns its seconds, and the peak gigabytes of its largest process."""
-    start = time.monotonic()
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, *map(str, words)], stdout=log, stderr=log, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = status
-        if status:
-            log.seek(0)
-            sys.exit(log.read())
-    return time.monotonic() - start, usage.ru_maxrss / 2**20  # it is in kB on Linux
+    start, command = time.monotonic(), [sys.executable, "-S", "-c", _WITNESS, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return time.monotonic() - start, float(done.stdout)
+
+
+def peak_so_far(process):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 2**20
 
 
 def pleura(*words):

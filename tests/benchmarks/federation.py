@@ -1,13 +1,12 @@
 """A round's overhead with training stubbed out: beside stock Flower, and as the number of sites grows."""
 
 import os
-import re
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from common import arguments, fresh
+from common import arguments, fresh, peak_so_far
 from stock_flower import round_seconds
 
 from pleura.phantom_sites import PhantomSite
@@ -52,7 +51,7 @@ def ours(work, nodes, rounds, *options):
             wait_for(lambda number=number: latest_run(hub) and latest_run(hub).read().rounds_done >= number, 900)
             spent.append(processor_seconds(server.pid))
         assert launcher.wait() == 0, launcher.err
-        peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]) / 2**20
+        peak = peak_so_far(server)
     return median(latest_run(hub).read().round_seconds[1:]), (spent[1] - spent[0]) / (rounds - 1), peak
 
 

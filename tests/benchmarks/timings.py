@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack
 
 import pydicom
-from common import arguments, as_dicom, fresh, labelled, linked, measured
+from common import arguments, as_dicom, fresh, labelled, linked, measured, peak_so_far
 from pydicom import uid
 from pynetdicom import AE, evt
 
@@ -92,9 +92,7 @@ def listen(films, out):
         assert all(association.send_c_store(one).Status == 0 for one in datasets)
         association.release()
         wait_for(lambda: len(segs) == len(datasets), 900)
-        seconds = time.monotonic() - start
-        process.terminate()
-        return seconds, os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
+        return time.monotonic() - start, peak_so_far(process)
 
 
 def cases(options):
