@@ -1,12 +1,14 @@
 """Helpers that several test modules use."""
 
 import csv
+import os
 import shutil
 import socket
 import sys
 import time
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -43,7 +45,8 @@ def parse(words):
     while hasattr(command, "commands"):
         names.append(words[len(names)])
         command = command.commands[names[-1]]
-    command.make_context(names[-1], list(words[len(names) :]))
+    with mock.patch.dict(os.environ):  # --networks sets a variable
+        command.make_context(names[-1], list(words[len(names) :]))
     return " ".join(names)
 
 

@@ -60,6 +60,7 @@ def _train(run: LiveRun, recruiter: Recruiter) -> None:
 
 
 def _restored(run: LiveRun) -> Aggregator:
+    torch.manual_seed(0)  # a new structure's head must start the same after a restart
     aggregator = Aggregator(Model.load(run.folder.start_model), run.state)
     if run.state.rounds_done:
         aggregator.restore(run.folder.checkpoint(run.state.rounds_done))

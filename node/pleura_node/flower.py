@@ -34,7 +34,7 @@ from pleura_shared.wire import HEADERS
 
 _HEARTBEAT_EVERY, _HEARTBEAT_PROMISED = 3.0, 10.0  # Flower accepts no shorter promise
 RETRY_SECONDS, RENEWAL_CHECK_SECONDS = 2.0, 3600.0
-_SILENCE_SECONDS = 30  # in which no byte moves; a slow link may take longer over a whole message
+_SILENCE_SECONDS = 60  # in which no byte moves; a slow link may take longer over a whole message
 _REVOKED = "The coordinator has revoked this site. Ask its operator for a new invite."
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Link:
 
     def _send_heartbeats(self) -> None:
         while not self._stopped.wait(_HEARTBEAT_EVERY):
-            with suppress(httpx.HTTPError):
+            with suppress(Exception):  # the main loop meets the same fault, and reports it
                 if node := self._node:
                     self._fleet.SendNodeHeartbeat(
                         SendNodeHeartbeatRequest(node=node, heartbeat_interval=_HEARTBEAT_PROMISED)

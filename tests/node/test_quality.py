@@ -1,5 +1,7 @@
 """Films that are not what their tags say."""
 
+from contextlib import suppress
+
 import cv2
 import numpy as np
 import pydicom
@@ -120,3 +122,13 @@ def test_bad_masks_are_marked_and_good_ones_are_not_at_public_hospitals(public_d
     scores, passed = np.array(list(in_parallel(judge, films))).T
     assert passed[scores < 0.7].mean() <= 0.2
     assert passed[scores > 0.9].mean() >= 0.9
+
+
+@given(st.integers(64, 3000), st.integers(64, 700), st.booleans(), st.floats(0, 0.45))
+def test_any_shape_and_crop_gets_whole_outputs_or_a_reason(long, short, tall, crop):
+    edge = int(380 * crop)
+    grey = cv2.resize(GREY[edge:, : 380 - edge], (short, long) if tall else (long, short))
+    with suppress(UnusableFile):
+        found = Findings(PREDICTOR, radiograph(grey))
+        assert np.array_equal(found.seg().pixel_array[:2].any(0), found.masks["lungs"])
+        assert found.sr() and found.overlay()

@@ -55,7 +55,8 @@ def segment_folder(folder: Path, out: Path, model: Path | None = None, shard: st
 
     with exclusively(out / f".{part.index}-of-{part.count}.lock", f"Another `pleura segment` is writing to {out}."):
         known = {file: recall(file) for file in files if file in part}
-        due = [file for file, row in known.items() if row is None]
+        # A skipped file is tried again, for it may have been a network drive that failed.
+        due = [file for file, row in known.items() if row is None or row.status == "skipped"]
         if done := len(known) - len(due):
             say(f"{done} of {len(known)} files were done already, with this model.")
         known |= {row.file: row for row in track(in_parallel(segment, due), "Segmenting", len(known), done)}
