@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pleura_node.imaging.film import UnusableFile, resample
-from pleura_node.labels.masks import BadLabel, Mask
+from pleura_node.imaging.film import Mask, UnusableFile, resample
+from pleura_node.labels.masks import BadLabel
 from pleura_node.labels.pairs import Labelled, Pair, open_labelled
 from pleura_node.metrics import dice, hd95, jaccard
 from pleura_node.parallel import in_parallel

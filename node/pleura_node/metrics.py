@@ -1,11 +1,10 @@
 """How well two masks agree. For Dice and the distance, neither may be empty."""
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-Mask = NDArray[np.bool_]
+from pleura_node.imaging.film import Mask
 
 
 def jaccard(found: Mask, truth: Mask) -> float:

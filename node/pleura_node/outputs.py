@@ -25,8 +25,9 @@ def claim_folder(out: Path, marker: str, names: list[str] | None = None, source:
         out.resolve() == source.resolve() or any(source.resolve().is_relative_to(p.resolve()) for p in written)
     ):
         raise PleuraError(f"Writing to {out} would mix outputs with the films in {source}. Choose another --out.")
-    if out.is_dir() and not (out / marker).exists():
-        for path in out.iterdir():
+    present = list(out.iterdir()) if out.is_dir() else []  # first, for another shard may be claiming it just now
+    if not (out / marker).exists():
+        for path in present:
             if names is None or path.name in names:
                 raise PleuraError(f"{path} was not written by this command, and could be lost. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)

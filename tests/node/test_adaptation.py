@@ -22,8 +22,9 @@ from pleura_node.adaptation.downloads import CLIP, FOLDER_VARIABLE, RESNET, down
 from pleura_node.adaptation.episodes import run_episodes
 from pleura_node.adaptation.presets import PAPER
 from pleura_node.adaptation.pseudo_labels import PseudoLabeller
-from pleura_node.evaluation import evaluate, jaccard
+from pleura_node.evaluation import evaluate
 from pleura_node.labels.folder import LabelledFolder
+from pleura_node.metrics import jaccard
 from pleura_node.results.segment import segment_folder
 from pleura_node.training.example import Example
 from pleura_shared.card import read_card

@@ -10,8 +10,8 @@ from pleura_node.adaptation.branch import Branch
 from pleura_node.adaptation.fitting import Films, fit_adapters
 from pleura_node.adaptation.presets import Preset
 from pleura_node.adaptation.pseudo_labels import PseudoLabeller
-from pleura_node.evaluation import jaccard
 from pleura_node.labels.patients import fold
+from pleura_node.metrics import jaccard
 from pleura_node.training.example import Example
 from pleura_shared.card import Recipe
 from pleura_shared.device import best_device

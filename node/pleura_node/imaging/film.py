@@ -10,6 +10,7 @@ from pydicom import Dataset
 from pleura_shared.errors import PleuraError
 
 Grey = NDArray[np.float32]
+Mask = NDArray[np.bool_]
 SMALLEST_SIDE = 64
 MOST_PIXELS = 100_000_000
 

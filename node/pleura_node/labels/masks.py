@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydicom import uid
 
-from pleura_node.imaging.film import UnusableFile
+from pleura_node.imaging.film import Mask, UnusableFile
 from pleura_node.labels.patients import fold
 
-Mask = NDArray[np.bool_]
 MASK_SUFFIXES = (".png", ".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
 # SNOMED CT: right lung, left lung, lung, both lungs; heart
 _CODES = {"3341006": "lungs", "44029006": "lungs", "39607008": "lungs", "74101002": "lungs", "80891009": "heart"}

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pleura_node.imaging.film import GREY, View
+from pleura_node.imaging.film import GREY, Mask, View
 from pleura_node.imaging.reader import Source, read_film
 from pleura_node.labels.folder import LabelledFilm, LabelledFolder
-from pleura_node.labels.masks import BadLabel, Mask, binary, read_mask
+from pleura_node.labels.masks import BadLabel, binary, read_mask
 from pleura_node.labels.patients import fold
 from pleura_shared.records import check_name
 

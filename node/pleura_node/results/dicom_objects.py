@@ -12,9 +12,9 @@ from pydicom.sr.coding import Code
 from pydicom.uid import UID, generate_uid
 from pydicom.valuerep import validate_value
 
-from pleura_node.imaging.film import Film
+from pleura_node.imaging.film import Film, Mask
 from pleura_node.imaging.header import text, values
-from pleura_node.results.measurement import Mask, Span, Widths
+from pleura_node.results.measurement import Span, Widths
 from pleura_shared import __version__
 from pleura_shared.card import DISCLAIMER
 

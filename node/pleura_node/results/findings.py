@@ -5,11 +5,12 @@ from typing import Literal
 
 from pydicom import Dataset
 
+from pleura_node.imaging.film import Mask
 from pleura_node.imaging.header import text
 from pleura_node.imaging.reader import Source, read_film
 from pleura_node.prediction import Predictor
 from pleura_node.results import dicom_objects
-from pleura_node.results.measurement import Mask, measure, right_half, spacing_mm
+from pleura_node.results.measurement import measure, right_half, spacing_mm
 from pleura_node.results.overlay import LONGER_SIDE, draw_overlay
 from pleura_node.results.quality import predict_and_judge
 

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from pleura_node.imaging.film import Film
+from pleura_node.imaging.film import Film, Mask
 from pleura_node.imaging.header import values
 
-Mask = NDArray[np.bool_]
 _BELIEVABLE_WIDTH_MM = (120, 600)  # of a whole film, from a baby's to the largest detector's
 
 
