@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from pleura.allocator import reuse_freed_memory
 from pleura.cli.options import (
     Films,
     FolderOut,
@@ -43,6 +44,7 @@ def segment(
     from pleura_node.results.segment import segment_folder
     from pleura_node.results.table import tally
 
+    reuse_freed_memory()
     rows = segment_folder(folder, out, model, shard)
     show([f"{tally(rows)}. The report is {out / 'report.html'}"])
 
