@@ -58,7 +58,7 @@ class Rounds:
                 return ready
             if short := settled:
                 self._say_waiting(number, run.state.cohort.keys() - ready, online)
-                retry_at = retry_at or now + min(_LONGEST_RETRY, max(2, (now - self._began) / 4))
+                retry_at = retry_at or now + _retry_seconds(now - self._began)
                 if now > retry_at:
                     self._resting.clear()
             run.tick()
@@ -135,7 +135,7 @@ class Rounds:
                 for site, reply in list(exchange.replies.items()):
                     if isinstance(reply, Seed) and (reply.run, reply.number) == (run.state.plan.run, number):
                         return reply.seed
-                    exchange.ask_again(site, min(_LONGEST_RETRY, max(2, waited / 4)))
+                    exchange.ask_again(site, _retry_seconds(waited))
                 if waited > live.GRACE_SECONDS:
                     run.change(note=f"Round {number} is waiting for any one of: {', '.join(sealed.peers)}.")
                 run.tick()
@@ -145,3 +145,8 @@ class Rounds:
         away = {site: "it is offline" if site in members else "it was revoked" for site in missing}
         why = away | {site: state.excused[site] for site in missing & online & state.excused.keys()}
         self._run.change(note=reasons(f"Round {number} is waiting for a quorum of {state.quorum}.", why))
+
+
+def _retry_seconds(waited: float) -> float:
+    """The longer the wait has been, the less often a site that refused is asked again."""
+    return min(_LONGEST_RETRY, max(2, waited / 4))
