@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import partial
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator import admin
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.runs import latest_run
+from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.state.runs import latest_run
 from pleura_shared.identity import Invite
 from pleura_shared.phantom import Scanner
 from processes import free_port
@@ -21,33 +21,33 @@ from support import wait_for
 
 # Where a process can be killed: just before or just after a function of the product's.
 NODE_STAGES = [
-    ("before", "pleura_node.boundary:Boundary._round"),
-    ("before", "pleura_node.boundary:private_step"),
-    ("after", "pleura_node.boundary:private_step"),
+    ("before", "pleura_node.federation.boundary:Boundary._round"),
+    ("before", "pleura_node.federation.boundary:private_step"),
+    ("after", "pleura_node.federation.boundary:private_step"),
     ("after", "pleura_node.privacy.ledger:Book.keep_update"),
     ("before", "pleura_node.privacy.ledger:_write_witness"),
-    ("after", "pleura_node.boundary:Boundary._round"),
-    ("before", "pleura_node.flower:push_objects"),
-    ("after", "pleura_node.flower:push_objects"),
-    ("after", "pleura_shared.masking:Masker.open"),
+    ("after", "pleura_node.federation.boundary:Boundary._round"),
+    ("before", "pleura_node.federation.flower:push_objects"),
+    ("after", "pleura_node.federation.flower:push_objects"),
+    ("after", "pleura_shared.protocol.secure_aggregation:Masker.open"),
 ]
 COORDINATOR_STAGES = [
-    ("after", "pleura_coordinator.flower:FleetGrid.send"),
-    ("after", "pleura_coordinator.rounds:Rounds._fault"),
-    ("before", "pleura_coordinator.runs:RunFolder.write_sealed"),
-    ("after", "pleura_coordinator.runs:RunFolder.write_sealed"),
-    ("after", "pleura_coordinator.rounds:Rounds._seed"),
-    ("after", "pleura_coordinator.aggregation:Aggregator.save"),
-    ("before", "pleura_coordinator.runs:RunFolder.keep_only_checkpoint"),
-    ("before", "pleura_coordinator.aggregation:Aggregator.model"),
-    ("before", "pleura_coordinator.runs:RunFolder.mark_delivered"),
+    ("after", "pleura_coordinator.transport.flower:FleetGrid.send"),
+    ("after", "pleura_coordinator.training.rounds:Rounds._fault"),
+    ("before", "pleura_coordinator.state.runs:RunFolder.write_sealed"),
+    ("after", "pleura_coordinator.state.runs:RunFolder.write_sealed"),
+    ("after", "pleura_coordinator.training.rounds:Rounds._seed"),
+    ("after", "pleura_coordinator.training.aggregation:Aggregator.save"),
+    ("before", "pleura_coordinator.state.runs:RunFolder.keep_only_checkpoint"),
+    ("before", "pleura_coordinator.training.aggregation:Aggregator.model"),
+    ("before", "pleura_coordinator.state.runs:RunFolder.mark_delivered"),
 ]
 _QUICKER = {
     "pleura.cli.node:in_a_hurry": lambda: True,
-    "pleura_coordinator.live:GRACE_SECONDS": 2,
-    "pleura_coordinator.server:DISK_RETRY_SECONDS": 0.3,
-    "pleura_node.flower:RETRY_SECONDS": 0.2,
-    "pleura_node.flower:_HEARTBEAT_EVERY": 0.5,
+    "pleura_coordinator.training.active_run:GRACE_SECONDS": 2,
+    "pleura_coordinator.serve:DISK_RETRY_SECONDS": 0.3,
+    "pleura_node.federation.flower:RETRY_SECONDS": 0.2,
+    "pleura_node.federation.flower:_HEARTBEAT_EVERY": 0.5,
     "flwr.server.superlink.linkstate.in_memory_linkstate:HEARTBEAT_PATIENCE": 0.3,
 }
 

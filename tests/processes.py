@@ -12,10 +12,10 @@ _forks.set_forkserver_preload(
     [
         "pleura.cli",
         "pleura.demo",
-        "pleura_coordinator.conductor",
-        "pleura_coordinator.server",
-        "pleura_node.join",
-        "pleura_node.officer",
+        "pleura_coordinator.training.loop",
+        "pleura_coordinator.serve",
+        "pleura_node.federation.join",
+        "pleura_node.federation.admin",
         "pleura_node.pacs.listen",
     ]
 )

@@ -17,11 +17,11 @@ from typer.main import get_command
 
 from pleura.cli import app
 from pleura.phantom_sites import PhantomSite
-from pleura_shared import weights
-from pleura_shared.accounting import calibrate
-from pleura_shared.model import Model
+from pleura_shared.model import weights
+from pleura_shared.model.file import Model
 from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
-from pleura_shared.wire import Round
+from pleura_shared.protocol.accounting import calibrate
+from pleura_shared.protocol.messages import Round
 from processes import Command
 
 ROOT = Path(__file__).parents[1]
@@ -115,7 +115,10 @@ def is_open(port, host="127.0.0.1"):
 
 def shorten_adaptation(patch=None):
     """Fewer steps, and a smaller CLIP. Without a `patch` to undo, it is for a process of its own."""
-    from pleura_node.adaptation import fitting, joining, presets, tuning
+    from pleura_node.adaptation import distillation as joining
+    from pleura_node.adaptation import tuning
+    from pleura_node.tvgtanet import adapter_training as fitting
+    from pleura_node.tvgtanet import presets
 
     patch = patch or pytest.MonkeyPatch()
     patch.setattr(fitting, "STEPS", 1)

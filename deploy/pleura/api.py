@@ -8,14 +8,14 @@ from typing import Any
 from numpy import ndarray
 from pydicom import Dataset
 
-from pleura_node import evaluation
+from pleura_node.datasets.pairs import Pair
+from pleura_node.evaluation import evaluate as evaluation
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.imaging.reader import Source
-from pleura_node.labels.pairs import Pair
-from pleura_node.prediction import Predictor
 from pleura_node.results import segment
-from pleura_node.results.findings import Findings
 from pleura_node.results.table import Row
+from pleura_node.segmentation.film_result import Findings
+from pleura_node.segmentation.predictor import Predictor
 from pleura_shared.errors import PleuraError
 
 __all__ = ["Findings", "PleuraError", "Row", "Segmenter", "UnusableFile", "adapt", "evaluate", "segment_folder"]

@@ -6,11 +6,11 @@ from pathlib import Path
 from pleura.phantom_sites import PhantomSite
 from pleura.simulation import simulate
 from pleura_node.adaptation.adapt import adapt
-from pleura_node.evaluation import evaluate
+from pleura_node.evaluation.evaluate import evaluate
 from pleura_node.outputs import claim_folder
 from pleura_node.results.segment import segment_folder
 from pleura_node.results.table import tally
-from pleura_shared.card import read_card
+from pleura_shared.model.card import read_card
 from pleura_shared.phantom import Scanner
 from pleura_shared.progress import say, track
 

@@ -11,17 +11,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pleura.lifeline import HURRIED, LIFELINE_VARIABLE, SCHEDULED
-from pleura_coordinator.admin import invite
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.launch import launch, load_start
-from pleura_coordinator.runs import latest_run, reasons
+from pleura_coordinator.admin.launch import launch, load_start
+from pleura_coordinator.admin.sites import invite
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.state.runs import latest_run, reasons
 from pleura_node.privacy.witness import FOLDER_VARIABLE
-from pleura_shared.accounting import check_settings
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output
 from pleura_shared.progress import say
+from pleura_shared.protocol.accounting import check_settings
+from pleura_shared.protocol.messages import ROUNDS
 from pleura_shared.records import check_name
-from pleura_shared.wire import ROUNDS
 
 
 class _Process:

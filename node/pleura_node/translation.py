@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pleura_node.imaging.discovery import find_files, without_suffix
 from pleura_node.imaging.film import Film, Grey, UnusableFile, resample
-from pleura_node.imaging.finding import find_files, without_suffix
 from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_results_folder, to_png
 from pleura_node.parallel import in_parallel
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError, listing
 from pleura_shared.files import write_atomically
-from pleura_shared.model import Model
-from pleura_shared.networks import CoDAFew
+from pleura_shared.model.file import Model
+from pleura_shared.model.networks import CoDAFew
 from pleura_shared.progress import say, track
 
 _TONE_SIDE = 48  # the translator sets all that is coarser than this; finer detail is the film's own

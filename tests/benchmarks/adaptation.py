@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from common import arguments
 
-from pleura_node.adaptation.episodes import episodes_in_words, run_episodes
-from pleura_node.adaptation.joining import MOST_PUPILS, join_with
-from pleura_node.adaptation.presets import DEFAULT
-from pleura_node.adaptation.tvgtanet import candidate_prompts
-from pleura_node.labels.folder import LabelledFolder
-from pleura_node.prediction import Predictor, tidy
+from pleura_node.adaptation.distillation import MOST_PUPILS, join_with
+from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.evaluation.episodes import episodes_in_words, run_episodes
+from pleura_node.segmentation.predictor import Predictor, tidy
 from pleura_node.training.example import Example
+from pleura_node.tvgtanet.fit import candidate_prompts
+from pleura_node.tvgtanet.presets import DEFAULT
 from pleura_shared.device import best_device
-from pleura_shared.model import Model
-from pleura_shared.networks import resize
+from pleura_shared.model.file import Model
+from pleura_shared.model.networks import resize
 
 # Site, structure, labelled films, and whether other films are given unlabelled
 CASES = [

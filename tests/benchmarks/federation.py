@@ -10,11 +10,11 @@ from common import arguments, fresh, peak_so_far
 from stock_flower import round_seconds
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator import admin
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.runs import latest_run
+from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.state.runs import latest_run
 from pleura_node.privacy.witness import FOLDER_VARIABLE
-from pleura_shared.model import Model
+from pleura_shared.model.file import Model
 from pleura_shared.phantom import STRUCTURES, Scanner
 from processes import Command
 from support import COMMAND, wait_for
@@ -23,10 +23,10 @@ from support import COMMAND, wait_for
 def without_training():
     """All else is real: the ledger and its syncs, masks, signatures and checkpoints."""
     import pleura.cli.node
-    import pleura_node.boundary
+    import pleura_node.federation.boundary
 
     pleura.cli.node.in_a_hurry = lambda: True
-    pleura_node.boundary.private_step = lambda *_: None
+    pleura_node.federation.boundary.private_step = lambda *_: None
 
 
 def processor_seconds(pid):

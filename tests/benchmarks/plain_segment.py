@@ -19,9 +19,9 @@ from pydicom.sr.codedict import codes
 from skimage.segmentation import mark_boundaries
 
 from pleura_node.imaging.film import Film
-from pleura_node.results.dicom_objects import measurement_report, source_header
-from pleura_node.results.measurement import measure
-from pleura_shared.model import Model
+from pleura_node.segmentation.dicom_objects import measurement_report, source_header
+from pleura_node.segmentation.measurement import measure
+from pleura_shared.model.file import Model
 
 PREPARE = transforms.Compose([transforms.ScaleIntensity(), transforms.Resize((256, 256), mode="area")])
 TIDY = [

@@ -20,12 +20,12 @@ from pleura_node.training import objective as terms
 from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
-from pleura_shared import losses
-from pleura_shared.accounting import calibrate
 from pleura_shared.device import best_device
-from pleura_shared.model import Model
+from pleura_shared.model import losses
+from pleura_shared.model.file import Model
+from pleura_shared.model.weights import flatten
 from pleura_shared.phantom import STRUCTURES
-from pleura_shared.weights import flatten
+from pleura_shared.protocol.accounting import calibrate
 
 PATIENTS, REPEATS, DEVICE = 32, 3, best_device()
 NOISE = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "expected_batch_size": PATIENTS}

@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from pleura_coordinator.authority import Authority
+from pleura_coordinator.state.certificate_authority import Authority
 from pleura_shared.identity import own_key
 from processes import free_port
 from support import is_open, wait_for

@@ -11,14 +11,14 @@ from common import arguments, as_dicom, fresh, labelled, linked, measured, peak_
 from pydicom import uid
 from pynetdicom import AE, evt
 
-from pleura_coordinator import admin
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.runs import RunFolder, RunState
+from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.state.runs import RunFolder, RunState
 from pleura_node.privacy.events import Charged, Limits, Sent, Trained
 from pleura_node.privacy.ledger import Ledger
 from pleura_node.privacy.witness import FOLDER_VARIABLE
-from pleura_shared.card import STARTING_WEIGHTS
-from pleura_shared.wire import ROUNDS, Plan, Update
+from pleura_shared.model.card import STARTING_WEIGHTS
+from pleura_shared.protocol.messages import ROUNDS, Plan, Update
 from processes import free_port
 from support import COMMAND, is_open, wait_for
 

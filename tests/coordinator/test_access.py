@@ -13,19 +13,23 @@ import pytest
 from flwr.proto import fleet_pb2
 from flwr.supernode import node_auth_http_interceptor
 
-from pleura_coordinator import admin, authority, door, flower, gateway, roster
-from pleura_coordinator import listening as sockets
-from pleura_coordinator.flower import KEY_HEADER, key_header
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.listening import listening
-from pleura_node import flower as node_side
-from pleura_node import link_faults
-from pleura_node.enrolment import enrol
-from pleura_node.flower import Link
-from pleura_node.home import NodeHome, trusting_only
+from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.state import certificate_authority as authority
+from pleura_coordinator.state import roster
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.transport import connection_limits as door
+from pleura_coordinator.transport import flower, gateway
+from pleura_coordinator.transport import https as sockets
+from pleura_coordinator.transport.flower import KEY_HEADER, key_header
+from pleura_coordinator.transport.https import listening
+from pleura_node.federation import connection_errors as link_faults
+from pleura_node.federation import flower as node_side
+from pleura_node.federation.enrolment import enrol
+from pleura_node.federation.flower import Link
+from pleura_node.federation.home import NodeHome, trusting_only
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import Invite, expiry, own_key
-from pleura_shared.wire import HEADERS, PROTOCOL_HEADER
+from pleura_shared.protocol.messages import HEADERS, PROTOCOL_HEADER
 from processes import free_port
 from support import is_open, needs, wait_for
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from pleura_coordinator.aggregation import Aggregator, BadSum
-from pleura_coordinator.runs import RunState
-from pleura_shared.masking import unmask
-from pleura_shared.model import Model
+from pleura_coordinator.state.runs import RunState
+from pleura_coordinator.training.aggregation import Aggregator, BadSum
+from pleura_shared.model.file import Model
+from pleura_shared.protocol.secure_aggregation import unmask
 from support import plan_of
 
 

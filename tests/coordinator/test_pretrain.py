@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from pleura_coordinator import pretrain
+from pleura_coordinator.pretraining import pretrain
 from pleura_shared.errors import PleuraError
-from pleura_shared.model import Model
-from pleura_shared.weights import flatten
+from pleura_shared.model.file import Model
+from pleura_shared.model.weights import flatten
 
 
 def test_a_stopped_pretraining_resumes_to_the_same_weights(tmp_path, monkeypatch):

@@ -13,15 +13,15 @@ import torch
 from selenium.webdriver.common.by import By
 
 from faults import COORDINATOR_STAGES, NODE_STAGES, Federation
-from pleura_coordinator.aggregation import Aggregator
-from pleura_coordinator.runs import all_runs
-from pleura_coordinator.status import status
-from pleura_node import officer
-from pleura_node.home import NodeHome
-from pleura_shared import weights
-from pleura_shared.card import read_card
-from pleura_shared.model import Model
-from pleura_shared.wire import Update
+from pleura_coordinator.admin.status import status
+from pleura_coordinator.state.runs import all_runs
+from pleura_coordinator.training.aggregation import Aggregator
+from pleura_node.federation import admin as officer
+from pleura_node.federation.home import NodeHome
+from pleura_shared.model import weights
+from pleura_shared.model.card import read_card
+from pleura_shared.model.file import Model
+from pleura_shared.protocol.messages import Update
 from support import is_open, pleura, wait_for
 
 SITES = ["east", "north", "south"]
@@ -113,7 +113,7 @@ def test_a_dropout_a_wait_a_latecomer_and_the_status_page(tmp_path, start, brows
     federation, out = Federation(tmp_path, start, [*SITES, "west"]), tmp_path / "model"
     launcher = federation.run(out, "--rounds=8")
     wait_for(lambda: federation.state.rounds_done >= 1)
-    federation.arm("east", ("after", "pleura_node.boundary:private_step"))  # the keeper of the seed
+    federation.arm("east", ("after", "pleura_node.federation.boundary:private_step"))  # the keeper of the seed
     wait_for(lambda: federation.state.rounds_done > federation.state.rounds_by_site["east"])
 
     pleura("node", "pause", "--home", tmp_path / "west")

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.status import status
-from pleura_shared.card import read_card
+from pleura_coordinator.admin.status import status
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_shared.model.card import read_card
 from pleura_shared.phantom import Scanner
 from support import pleura, wait_for
 

@@ -13,7 +13,7 @@ from importlib.metadata import packages_distributions
 import pytest
 import yaml
 
-from pleura_shared.card import read_card
+from pleura_shared.model.card import read_card
 from support import ROOT, needs, parse, read_results
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -44,7 +44,7 @@ def test_the_demo_from_a_wheel_of_the_files_that_the_dockerfile_copies(tmp_path)
     assert sum(bool(row["seg"]) for row in read_results(demo / "results").values()) >= 10
     assert len(read_card(demo / "adapted.safetensors").totals()) == 3
     assert "0 skipped" in pleura("segment", demo / "hospitals" / "recipient" / "images", "--out", "again")
-    assert (tmp_path / "site-packages" / "pleura_coordinator" / "page.html").exists()
+    assert (tmp_path / "site-packages" / "pleura_coordinator" / "admin" / "status_page.html").exists()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a clone")

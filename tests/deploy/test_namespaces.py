@@ -8,10 +8,10 @@ import time
 import pytest
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator import admin
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.runs import latest_run
-from pleura_shared.card import read_card
+from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.state.runs import latest_run
+from pleura_shared.model.card import read_card
 from pleura_shared.phantom import Scanner
 from support import COMMAND, needs, wait_for
 

@@ -9,16 +9,16 @@ import pytest
 import safetensors.torch
 
 import pleura as api
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.roster import Roster
-from pleura_coordinator.runs import RunFolder, all_runs
-from pleura_node import officer
-from pleura_node.home import NodeHome
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.state.roster import Roster
+from pleura_coordinator.state.runs import RunFolder, all_runs
+from pleura_node.federation import admin as officer
+from pleura_node.federation.home import NodeHome
 from pleura_node.privacy.witness import FOLDER_VARIABLE
-from pleura_shared.card import METADATA_KEY, read_card
 from pleura_shared.errors import PleuraError
-from pleura_shared.model import Model
-from pleura_shared.signature import read_signer
+from pleura_shared.model.card import METADATA_KEY, read_card
+from pleura_shared.model.file import Model
+from pleura_shared.model.signature import read_signer
 from support import ROOT, overlap, phantom, wait_for
 
 

@@ -17,19 +17,19 @@ from flwr.proto.message_pb2 import PushObjectRequest
 from flwr.supercore.inflatable.inflatable_object import get_object_head_values_from_object_content
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
-from pleura_coordinator import admin
-from pleura_coordinator.courier import Courier
-from pleura_coordinator.exchange import Exchange
-from pleura_coordinator.gateway import Gateway
-from pleura_coordinator.home import CoordinatorHome
-from pleura_coordinator.launch import launch
-from pleura_coordinator.listening import listening
-from pleura_coordinator.runs import latest_run
-from pleura_coordinator.server import attend
-from pleura_node import officer
+from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.admin.launch import launch
+from pleura_coordinator.serve import attend
+from pleura_coordinator.state.home import CoordinatorHome
+from pleura_coordinator.state.runs import latest_run
+from pleura_coordinator.training.model_delivery import Courier
+from pleura_coordinator.transport.gateway import Gateway
+from pleura_coordinator.transport.https import listening
+from pleura_coordinator.transport.messaging import Exchange
+from pleura_node.federation import admin as officer
 from pleura_shared.identity import digest, own_key
-from pleura_shared.model import Model
-from pleura_shared.wire import Code, Delivery, Offer, Refusal, Unmask
+from pleura_shared.model.file import Model
+from pleura_shared.protocol.messages import Code, Delivery, Offer, Refusal, Unmask
 from support import plan_of, round_of, save, wait_for
 
 MARKER = "Zq7PLANTED"
@@ -37,8 +37,8 @@ MARKER = "Zq7PLANTED"
 FAULTY_NODE = f"""
 import itertools
 from pleura.cli import main
-from pleura_node import boundary
-from pleura_node.training.cache import CachedFilm
+from pleura_node.federation import boundary
+from pleura_node.datasets.cache import CachedFilm
 
 def failing(function, fails):
     calls = itertools.count()

@@ -11,24 +11,26 @@ from PIL import Image
 from torch.nn import functional
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator.launch import load_start
-from pleura_node.adaptation import fitting, frozen, tvgtanet
+from pleura_coordinator.admin.launch import load_start
 from pleura_node.adaptation.adapt import adapt
-from pleura_node.adaptation.adapter import Adapter
-from pleura_node.adaptation.alignment import dense_loss, prototype_loss, statistics_loss
-from pleura_node.adaptation.crf import refine
 from pleura_node.adaptation.decisions import tuning_share
-from pleura_node.adaptation.downloads import CLIP, FOLDER_VARIABLE, RESNET, download
-from pleura_node.adaptation.episodes import run_episodes
-from pleura_node.adaptation.presets import PAPER
-from pleura_node.adaptation.pseudo_labels import PseudoLabeller
-from pleura_node.evaluation import evaluate
-from pleura_node.labels.folder import LabelledFolder
+from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.evaluation.episodes import run_episodes
+from pleura_node.evaluation.evaluate import evaluate
 from pleura_node.metrics import jaccard
 from pleura_node.results.segment import segment_folder
 from pleura_node.training.example import Example
-from pleura_shared.card import read_card
+from pleura_node.tvgtanet import adapter_training as fitting
+from pleura_node.tvgtanet import backbones as frozen
+from pleura_node.tvgtanet import fit as tvgtanet
+from pleura_node.tvgtanet.adapter import Adapter
+from pleura_node.tvgtanet.crf import refine
+from pleura_node.tvgtanet.downloads import CLIP, FOLDER_VARIABLE, RESNET, download
+from pleura_node.tvgtanet.losses import dense_loss, prototype_loss, statistics_loss
+from pleura_node.tvgtanet.presets import PAPER
+from pleura_node.tvgtanet.pseudo_labels import PseudoLabeller
 from pleura_shared.errors import PleuraError
+from pleura_shared.model.card import read_card
 from pleura_shared.phantom import Scanner
 from support import read_mask
 

@@ -6,11 +6,11 @@ import pytest
 import SimpleITK
 from PIL import Image, ImageFilter
 
-from pleura_node.labels import masks
-from pleura_node.labels.folder import LabelledFolder
-from pleura_node.labels.masks import BadLabel
+from pleura_node.datasets import masks
+from pleura_node.datasets.cohort import load_cohort
+from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.datasets.masks import BadLabel
 from pleura_node.results.segment import segment_folder
-from pleura_node.training.cohort import load_cohort
 from pleura_shared.errors import PleuraError
 from support import overlap, phantom, radiograph, read_mask, save
 

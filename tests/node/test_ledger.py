@@ -11,16 +11,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from pleura_node import boundary, officer
-from pleura_node.boundary import Boundary
-from pleura_node.home import NodeHome
-from pleura_node.join import keep_policy
+from pleura_node.federation import admin as officer
+from pleura_node.federation import boundary
+from pleura_node.federation.boundary import Boundary
+from pleura_node.federation.home import NodeHome
+from pleura_node.federation.join import keep_policy
 from pleura_node.privacy.events import Limits
 from pleura_node.privacy.ledger import Book, Ledger, LedgerError
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
-from pleura_shared.wire import REPLY, Charge, Code, Offer, Refusal
+from pleura_shared.protocol.messages import REPLY, Charge, Code, Offer, Refusal
 from support import plan_of, round_of
 
 
@@ -200,7 +201,7 @@ SPENDER = """
 import pathlib, secrets, sys
 from pleura_node.privacy.events import Charged, Trained
 from pleura_node.privacy.ledger import Ledger
-from pleura_shared.wire import Plan, Update
+from pleura_shared.protocol.messages import Plan, Update
 
 ledger = Ledger(pathlib.Path(sys.argv[1]))
 with ledger.sole_spender():

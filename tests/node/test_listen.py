@@ -12,7 +12,7 @@ from pydicom import uid
 from pynetdicom import AE, evt
 
 from pleura_node.pacs.peers import Caller, Destination
-from pleura_node.results.dicom_objects import to_bytes
+from pleura_node.segmentation.dicom_objects import to_bytes
 from pleura_shared.errors import PleuraError
 from processes import free_port
 from support import is_open, needs, overlap, phantom, radiograph, read_results, wait_for

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pleura.phantom_sites import PhantomSite
-from pleura_node.labels.folder import LabelledFolder
+from pleura_node.datasets.cohort import load_cohort
+from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.privacy import mechanism, randomness
 from pleura_node.privacy.mechanism import CLIPPING_BOUND, noised_count, private_step
-from pleura_node.training.cohort import load_cohort
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
-from pleura_shared.model import Model
+from pleura_shared.model.file import Model
+from pleura_shared.model.weights import flatten
 from pleura_shared.phantom import STRUCTURES, Scanner
-from pleura_shared.weights import flatten
 from support import plan_of, radiograph, save
 
 EVERYONE = plan_of().model_copy(update={"sample_rate": 1.0, "noise_multiplier": 0.0})

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom import uid
 
+from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.imaging.film import Orientation, UnusableFile
-from pleura_node.labels.folder import LabelledFolder
 from pleura_node.parallel import in_parallel
-from pleura_node.prediction import Predictor, tidy
-from pleura_node.results.findings import Findings
-from pleura_node.results.quality import predict_and_judge
+from pleura_node.segmentation.film_result import Findings
+from pleura_node.segmentation.predictor import Predictor, tidy
+from pleura_node.segmentation.quality import predict_and_judge
 from pleura_shared.phantom import Scanner, draw_chest, pose
 from support import overlap, phantom, radiograph, save
 

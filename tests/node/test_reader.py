@@ -10,8 +10,8 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import apply_voi_lut
 
+from pleura_node.imaging.discovery import find_files
 from pleura_node.imaging.film import UnusableFile
-from pleura_node.imaging.finding import find_files
 from pleura_node.imaging.greyscale import grey_levels
 from pleura_node.imaging.reader import read_film
 from support import phantom, radiograph, save

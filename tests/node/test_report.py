@@ -6,7 +6,7 @@ from selenium.webdriver.support.select import Select
 from pleura_node.results.report import to_html
 from pleura_node.results.segment import segment_folder
 from pleura_node.results.table import Row
-from pleura_shared.model import Model
+from pleura_shared.model.file import Model
 from support import phantom, radiograph, save, wait_for
 
 ODD_NAME = "<img src=x onerror=alert(1)> #1 100% 胸部.dcm"

@@ -7,7 +7,7 @@ import pytest
 
 from pleura_node.results.segment import Shard, segment_folder
 from pleura_shared.errors import PleuraError
-from pleura_shared.model import Model
+from pleura_shared.model.file import Model
 from support import phantom, pleura, radiograph, read_results, save, wait_for
 
 

@@ -8,12 +8,12 @@ import pydicom
 import pytest
 from PIL import Image
 
-from pleura_node.evaluation import evaluate
-from pleura_node.labels.folder import LabelledFolder
+from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.evaluation.evaluate import evaluate
 from pleura_node.results.segment import segment_folder
 from pleura_node.translation import translate_folder
-from pleura_shared.card import STARTING_WEIGHTS
 from pleura_shared.errors import PleuraError
+from pleura_shared.model.card import STARTING_WEIGHTS
 from support import overlap, phantom, radiograph, read_mask, read_results, save
 
 GREY, TRUTH = phantom()

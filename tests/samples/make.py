@@ -16,11 +16,11 @@ from unittest.mock import patch
 sys.path.append(str(Path(__file__).parents[1]))
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator import admin
-from pleura_coordinator.runs import RunFolder, Sealed, latest_run
+from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.state.runs import RunFolder, Sealed, latest_run
 from pleura_node.adaptation import adapt
 from pleura_node.privacy.witness import FOLDER_VARIABLE
-from pleura_shared.model import Model
+from pleura_shared.model.file import Model
 from pleura_shared.phantom import Scanner
 from processes import Command
 from support import wait_for
@@ -28,7 +28,7 @@ from support import wait_for
 
 def nudge_and_then_stall():
     import pleura.cli.node
-    import pleura_node.boundary
+    import pleura_node.federation.boundary
 
     steps = iter((0, 0, 600))
 
@@ -36,7 +36,7 @@ def nudge_and_then_stall():
         time.sleep(next(steps))
         objective.network.heads[0].fine.bias.data += 0.1
 
-    pleura.cli.node.in_a_hurry, pleura_node.boundary.private_step = lambda: True, step
+    pleura.cli.node.in_a_hurry, pleura_node.federation.boundary.private_step = lambda: True, step
 
 
 def make(root, films):

@@ -4,9 +4,9 @@ import dp_accounting
 import pytest
 from dp_accounting.pld import PLDAccountant
 
-from pleura_shared.accounting import calibrate, epsilon_of
 from pleura_shared.errors import PleuraError
-from pleura_shared.wire import DELTA
+from pleura_shared.protocol.accounting import calibrate, epsilon_of
+from pleura_shared.protocol.messages import DELTA
 
 
 @pytest.mark.parametrize(

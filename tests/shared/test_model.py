@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pleura_shared import weights
-from pleura_shared.card import METADATA_KEY, STARTING_WEIGHTS, read_card
 from pleura_shared.errors import PleuraError
-from pleura_shared.model import Model
-from pleura_shared.networks import CoDAFew
+from pleura_shared.model import weights
+from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, read_card
+from pleura_shared.model.file import Model
+from pleura_shared.model.networks import CoDAFew
 
 
 def test_the_bundled_weights_are_small_and_from_phantoms():

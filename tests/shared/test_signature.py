@@ -4,8 +4,8 @@ import pytest
 
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import fingerprint, own_key
-from pleura_shared.model import Model
-from pleura_shared.signature import read_signer
+from pleura_shared.model.file import Model
+from pleura_shared.model.signature import read_signer
 from support import pleura
 
 

@@ -19,7 +19,7 @@ from pleura.cli.options import (
     show,
     show_json,
 )
-from pleura_shared.wire import ROUNDS
+from pleura_shared.protocol.messages import ROUNDS
 
 app = group(
     "Run a federation. The coordinator never sees a film.",
@@ -42,7 +42,7 @@ def serve(
     home: Home = HOME,
 ) -> None:
     """Listen for sites until stopped. The first start makes the keys."""
-    from pleura_coordinator.server import serve
+    from pleura_coordinator.serve import serve
 
     with suppress(KeyboardInterrupt):
         serve(home, host, port, bind, page_port)
@@ -51,7 +51,7 @@ def serve(
 @app.command(epilog=examples("coordinator invite north"))
 def invite(site: Site, home: Home = HOME) -> None:
     """Print a token that lets one site enrol, once."""
-    from pleura_coordinator.admin import invite
+    from pleura_coordinator.admin.sites import invite
 
     show([invite(home, site)])
 
@@ -68,8 +68,8 @@ def run(
     home: Home = HOME,
 ) -> None:
     """Train a model with the sites that accept the plan."""
-    from pleura_coordinator.launch import launch
-    from pleura_shared.card import read_card
+    from pleura_coordinator.admin.launch import launch
+    from pleura_shared.model.card import read_card
 
     launch(
         home,
@@ -87,7 +87,7 @@ def run(
 @app.command(epilog=examples("coordinator status --json"))
 def status(as_json: Json = False, home: Home = HOME) -> None:
     """Show the sites, the latest run and the privacy spent. Fails if the coordinator is not serving."""
-    from pleura_coordinator.status import status, status_in_words
+    from pleura_coordinator.admin.status import status, status_in_words
 
     figures = status(home)
     show_json(figures) if as_json else show(status_in_words(figures))
@@ -96,7 +96,7 @@ def status(as_json: Json = False, home: Home = HOME) -> None:
 @app.command(epilog=examples("coordinator cancel"))
 def cancel(home: Home = HOME) -> None:
     """End the run in progress. Sites that have begun to train get no budget back."""
-    from pleura_coordinator.admin import cancel
+    from pleura_coordinator.admin.sites import cancel
 
     cancel(home)
 
@@ -104,7 +104,7 @@ def cancel(home: Home = HOME) -> None:
 @app.command(epilog=examples("coordinator revoke north"))
 def revoke(site: Site, home: Home = HOME) -> None:
     """Shut a site out, at once."""
-    from pleura_coordinator.admin import revoke
+    from pleura_coordinator.admin.sites import revoke
 
     revoke(home, site)
     show([f"Revoked {site}."])

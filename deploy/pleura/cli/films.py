@@ -86,7 +86,7 @@ def adapt(
     It takes a few labelled films, or none.
     """
     from pleura_node.adaptation.adapt import adapt
-    from pleura_node.adaptation.presets import PRESETS
+    from pleura_node.tvgtanet.presets import PRESETS
 
     chosen = PRESETS[preset or "default"]
     decisions = adapt(labelled, out, model, unlabelled, prompts=_by_structure(prompt), preset=chosen, crf=crf)
@@ -109,7 +109,7 @@ def evaluate(
 ) -> None:
     """Score a model against a labelled folder."""
     if episodes or preset == "paper":
-        from pleura_node.adaptation.episodes import episodes_in_words, run_episodes
+        from pleura_node.evaluation.episodes import episodes_in_words, run_episodes
 
         if model or preset == "default":
             raise PleuraError("Episodes run TVGTANet alone, as --preset paper does, so they take no model.")
@@ -118,7 +118,7 @@ def evaluate(
     elif len(labelled) > 1:
         raise PleuraError("Give one labelled folder, or --episodes N to pool several.")
     else:
-        from pleura_node.evaluation import evaluate, scores_in_words
+        from pleura_node.evaluation.evaluate import evaluate, scores_in_words
 
         scores = evaluate(labelled[0], model)
         show_json(scores) if as_json else show(scores_in_words(scores))
@@ -149,7 +149,7 @@ def download(out: FolderOut) -> None:
 
     Carry it to a hospital without internet, and name it in --networks.
     """
-    from pleura_node.adaptation.downloads import download
+    from pleura_node.tvgtanet.downloads import download
 
     download(out)
     show([f"Saved both networks in {out}."])

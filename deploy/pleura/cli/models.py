@@ -18,7 +18,7 @@ from pleura.cli.options import (
     show_json,
 )
 from pleura_shared.errors import PleuraError
-from pleura_shared.wire import ROUNDS
+from pleura_shared.protocol.messages import ROUNDS
 
 app = typer.Typer()
 
@@ -47,7 +47,7 @@ def simulate(
     Its ledgers are temporary.
     """
     from pleura.simulation import simulate
-    from pleura_shared.card import read_card
+    from pleura_shared.model.card import read_card
 
     simulate(
         folders,
@@ -69,8 +69,8 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a model's origin, privacy and signature."""
-    from pleura_shared.card import read_card
-    from pleura_shared.signature import read_signer
+    from pleura_shared.model.card import read_card
+    from pleura_shared.model.signature import read_signer
 
     card, found = read_card(file), read_signer(file)
     if signer is not None and signer.strip().lower() != found:
@@ -85,7 +85,7 @@ def pretrain(
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Rebuild the starting weights from phantoms. Run it again to resume."""
-    from pleura_coordinator.pretrain import STEPS, pretrain
+    from pleura_coordinator.pretraining.pretrain import STEPS, pretrain
 
     pretrain(out, steps or STEPS, seed)
     show([f"Wrote {out}."])

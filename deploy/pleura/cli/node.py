@@ -36,7 +36,7 @@ def join(
     home: Home = HOME,
 ) -> None:
     """Connect to the coordinator and train when asked, until stopped."""
-    from pleura_node.join import join
+    from pleura_node.federation.join import join
 
     with suppress(KeyboardInterrupt):
         join(
@@ -55,8 +55,8 @@ def join(
 @app.command(epilog=examples("node check /data/chests"))
 def check(labelled: Labelled, one_film_per_patient: OneFilm = False, home: Home = HOME) -> None:
     """Say what would be trained on, and what is wrong. Nothing is sent or kept."""
-    from pleura_node.labels.folder import LabelledFolder
-    from pleura_node.training.cohort import load_cohort
+    from pleura_node.datasets.cohort import load_cohort
+    from pleura_node.datasets.folder import LabelledFolder
 
     with TemporaryDirectory(prefix="pleura-", dir=home if home.is_dir() else None) as cache:
         cohort = load_cohort(LabelledFolder(labelled), Path(cache), one_film_per_patient=one_film_per_patient)
@@ -68,7 +68,7 @@ def check(labelled: Labelled, one_film_per_patient: OneFilm = False, home: Home 
 @app.command(epilog=examples("node status"))
 def status(as_json: Json = False, home: Home = HOME) -> None:
     """Show the privacy budget: what each run spent, and what is left."""
-    from pleura_node.officer import status, status_in_words
+    from pleura_node.federation.admin import status, status_in_words
 
     figures = status(home)
     show_json(figures) if as_json else show(status_in_words(figures))
@@ -77,7 +77,7 @@ def status(as_json: Json = False, home: Home = HOME) -> None:
 @app.command(epilog=examples("node log --json"))
 def log(as_json: Json = False, home: Home = HOME) -> None:
     """List all that has left the site, and each decision of its operator."""
-    from pleura_node.officer import event_in_words, verified_log
+    from pleura_node.federation.admin import event_in_words, verified_log
 
     book = verified_log(home)
     if as_json:
@@ -89,7 +89,7 @@ def log(as_json: Json = False, home: Home = HOME) -> None:
 @app.command(epilog=examples("node verify"))
 def verify(home: Home = HOME) -> None:
     """Check the log's hash chain, and the stored copy of every update."""
-    from pleura_node.officer import verified_log
+    from pleura_node.federation.admin import verified_log
 
     book = verified_log(home)
     show([f"All {len(book.entries)} entries are intact. The last hash is {book.hashes[-1]}."])
@@ -98,7 +98,7 @@ def verify(home: Home = HOME) -> None:
 @app.command(epilog=examples("node budget --budget 6 --cap 1"))
 def budget(budget: Budget = None, cap: Cap = None, home: Home = HOME) -> None:
     """Raise or lower the site's limits. The change is logged."""
-    from pleura_node.officer import set_limits
+    from pleura_node.federation.admin import set_limits
 
     if budget is not None or cap is not None:
         set_limits(home, budget, cap)
@@ -108,7 +108,7 @@ def budget(budget: Budget = None, cap: Cap = None, home: Home = HOME) -> None:
 @app.command(epilog=examples("node pause"))
 def pause(home: Home = HOME) -> None:
     """Refuse all training from now on, the round in progress included."""
-    from pleura_node.officer import switch
+    from pleura_node.federation.admin import switch
 
     switch(home, "paused")
     show(["Paused."])
@@ -117,7 +117,7 @@ def pause(home: Home = HOME) -> None:
 @app.command(epilog=examples("node leave"))
 def leave(home: Home = HOME) -> None:
     """Refuse all training and stop the node. The ledger is kept."""
-    from pleura_node.officer import switch
+    from pleura_node.federation.admin import switch
 
     switch(home, "left")
     show(["This site has left."])
@@ -126,7 +126,7 @@ def leave(home: Home = HOME) -> None:
 @app.command(epilog=examples("node resume"))
 def resume(home: Home = HOME) -> None:
     """Undo a pause or a leave."""
-    from pleura_node.officer import switch
+    from pleura_node.federation.admin import switch
 
     switch(home, "active")
     show(["Resumed."])
@@ -138,7 +138,7 @@ def recover(
     home: Home = HOME,
 ) -> None:
     """Vouch for a home that was moved or restored to this machine."""
-    from pleura_node.officer import recover
+    from pleura_node.federation.admin import recover
 
     recover(home, spent)
     status(False, home)

@@ -1,1 +1,1 @@
-"""TVGTANet (Liu, Qiu and Wei, ACM Multimedia 2025), joined with the federated model. It sees no source data."""
+"""Fitting a model to one hospital's films, without the films that trained it."""

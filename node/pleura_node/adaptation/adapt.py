@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
+from pleura_node.adaptation.distillation import MOST_PUPILS, join_with
 from pleura_node.adaptation.inputs import read_inputs
-from pleura_node.adaptation.joining import MOST_PUPILS, join_with
-from pleura_node.adaptation.presets import DEFAULT, PAPER, Preset
-from pleura_node.adaptation.tvgtanet import SUPPORTS, candidate_prompts, fit_tvgtanet
+from pleura_node.datasets.pairs import Pair
 from pleura_node.imaging.reader import Source
-from pleura_node.labels.pairs import Pair
 from pleura_node.training.example import Example
-from pleura_shared.card import Card
+from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
+from pleura_node.tvgtanet.presets import DEFAULT, PAPER, Preset
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output
-from pleura_shared.model import Model
+from pleura_shared.model.card import Card
+from pleura_shared.model.file import Model
 
 
 def adapt(

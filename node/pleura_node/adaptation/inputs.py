@@ -6,12 +6,12 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
+from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.datasets.masks import MASK_SUFFIXES, BadLabel
+from pleura_node.datasets.pairs import Labelled, Pair, open_labelled
+from pleura_node.imaging.discovery import find_files
 from pleura_node.imaging.film import UnusableFile, View
-from pleura_node.imaging.finding import find_files
 from pleura_node.imaging.reader import Source, read_film
-from pleura_node.labels.folder import LabelledFolder
-from pleura_node.labels.masks import MASK_SUFFIXES, BadLabel
-from pleura_node.labels.pairs import Labelled, Pair, open_labelled
 from pleura_node.outputs import is_results_folder
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError, listing

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
-from pleura_shared.losses import supervised_loss
-from pleura_shared.networks import SIDE, CoDAFew, resize
+from pleura_shared.model.losses import supervised_loss
+from pleura_shared.model.networks import SIDE, CoDAFew, resize
 from pleura_shared.progress import track
 
 BATCH = 4

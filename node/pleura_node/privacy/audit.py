@@ -15,13 +15,13 @@ from torch import Tensor
 from pleura_node.privacy.mechanism import Patient, private_step
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
-from pleura_shared.accounting import calibrate, epsilon_of
 from pleura_shared.device import best_device
-from pleura_shared.model import Model
+from pleura_shared.model.file import Model
+from pleura_shared.model.weights import assign, flatten
 from pleura_shared.progress import track
+from pleura_shared.protocol.accounting import calibrate, epsilon_of
+from pleura_shared.protocol.messages import DELTA
 from pleura_shared.records import Record
-from pleura_shared.weights import assign, flatten
-from pleura_shared.wire import DELTA
 
 _CANARY_SIZE = 1000.0  # times its real gradient: clipping must undo this
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from pleura_shared.protocol.messages import DELTA, Charge, Code, Plan, Structures
 from pleura_shared.records import Name, Record, RunId
-from pleura_shared.wire import DELTA, Charge, Code, Plan, Structures
 
 DEFAULT_BUDGET, DEFAULT_CAP = 4.0, 2.0
 State = Literal["active", "paused", "left"]

@@ -14,8 +14,8 @@ from pleura_shared.files import write_atomically
 from pleura_shared.identity import digest
 from pleura_shared.locks import exclusively, lock
 from pleura_shared.progress import say
+from pleura_shared.protocol.messages import Update
 from pleura_shared.records import check_version
-from pleura_shared.wire import Update
 
 FORMAT_VERSION = 1
 _SCHEMA = f"""

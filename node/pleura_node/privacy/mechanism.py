@@ -13,8 +13,8 @@ from pleura_node.parallel import in_parallel
 from pleura_node.privacy import randomness
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
-from pleura_shared.weights import assign, flatten
-from pleura_shared.wire import Plan
+from pleura_shared.model.weights import assign, flatten
+from pleura_shared.protocol.messages import Plan
 
 CLIPPING_BOUND = 1.0
 FEWEST_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by

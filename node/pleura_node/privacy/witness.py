@@ -8,8 +8,8 @@ from platformdirs import user_state_path
 
 from pleura_node.privacy.events import Account, Event, Limits, Recovered, State, Switched
 from pleura_shared.files import private_folder
+from pleura_shared.protocol.messages import Charge
 from pleura_shared.records import Stored
-from pleura_shared.wire import Charge
 
 FOLDER_VARIABLE = "PLEURA_WITNESS_DIR"
 

@@ -1,1 +1,1 @@
-"""From a film to what a radiology department keeps: masks, measurements, DICOM objects and a report."""
+"""A folder of results: the outputs, the table and the report."""

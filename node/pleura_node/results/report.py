@@ -5,7 +5,7 @@ from collections import Counter
 from jinja2 import Environment, PackageLoader
 
 from pleura_node.results.table import Row
-from pleura_shared.card import DISCLAIMER, Card
+from pleura_shared.model.card import DISCLAIMER, Card
 
 _ORDER = ("review", "ok", "skipped")
 _PAGE_SIZE = 120  # films shown at once; the browser does not lay out the rest

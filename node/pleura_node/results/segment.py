@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 from zlib import crc32
 
-from pleura_node.imaging.finding import find_files, stamp
+from pleura_node.imaging.discovery import find_files, stamp
 from pleura_node.outputs import is_results_folder
 from pleura_node.parallel import in_parallel
 from pleura_node.results.store import Store

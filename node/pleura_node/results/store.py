@@ -9,15 +9,15 @@ from pathlib import Path
 
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.outputs import RESULTS_MARKER, claim_folder, flat_name, to_png
-from pleura_node.prediction import Predictor
-from pleura_node.results.dicom_objects import to_bytes
-from pleura_node.results.findings import Findings
 from pleura_node.results.report import to_html
 from pleura_node.results.table import Row, to_csv
+from pleura_node.segmentation.dicom_objects import to_bytes
+from pleura_node.segmentation.film_result import Findings
+from pleura_node.segmentation.predictor import Predictor
 from pleura_shared import __version__
-from pleura_shared.card import STARTING_WEIGHTS
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import digest
+from pleura_shared.model.card import STARTING_WEIGHTS
 
 _RECEIPTS = ".receipts"
 CONTENTS = ["results.csv", "report.html", "masks", "seg", "sr", "overlays", _RECEIPTS]

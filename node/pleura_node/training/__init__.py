@@ -1,1 +1,1 @@
-"""What a patient teaches the network: the cached films, their augmentation and the joint loss."""
+"""What a film teaches the network: its augmentation and the joint loss."""

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
-from pleura_shared.losses import discriminator_loss, look_loss, supervised_loss
-from pleura_shared.networks import CoDAFew
-from pleura_shared.weights import flatten
+from pleura_shared.model.losses import discriminator_loss, look_loss, supervised_loss
+from pleura_shared.model.networks import CoDAFew
+from pleura_shared.model.weights import flatten
 
 SCARCE = 2.0  # the weight of a structure other than the lungs, for fewer sites label it
 TRANSLATED = 0.5

@@ -1,0 +1,1 @@
+"""The starting weights, from phantoms alone."""

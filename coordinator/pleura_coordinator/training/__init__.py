@@ -1,0 +1,1 @@
+"""A run, from the offer of its plan to the delivery of its model."""

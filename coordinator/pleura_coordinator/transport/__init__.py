@@ -1,0 +1,1 @@
+"""HTTPS, mutual TLS and Flower: how messages reach the sites."""

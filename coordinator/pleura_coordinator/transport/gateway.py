@@ -1,0 +1,90 @@
+"""The one port: enrolment for the invited, and the Fleet API for sites whose key is on the roster."""
+
+import asyncio
+import logging
+import ssl
+import time
+from collections import deque
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from pleura_coordinator.state.roster import Roster
+from pleura_coordinator.transport.connection_limits import Door
+from pleura_coordinator.transport.flower import KEY_HEADER, FleetGrid, key_header
+from pleura_shared import __version__
+from pleura_shared.errors import PleuraError
+from pleura_shared.identity import certified_key
+from pleura_shared.protocol.messages import MAX_BODY_BYTES, PROTOCOL, PROTOCOL_HEADER, Enrolment
+
+FAILURES_A_MINUTE = 10  # to enrol, from one address
+_MAX_ENROLMENT_BYTES, _REMEMBERED_FAILURES = 8192, 10_000
+_FLEET_ROUTES = "activate-node deactivate-node send-node-heartbeat pull-messages pull-object confirm-message-received"
+_FLEET_PATHS = {f"/v1/fleet/{route}" for route in (*_FLEET_ROUTES.split(), "push-messages", "push-object")}
+log = logging.getLogger(__name__)
+
+
+def certificate_protocol(door: Door) -> type[H11Protocol]:
+    """uvicorn does not show an application its client's certificate, so this puts its key in the request's state."""
+
+    class Protocol(H11Protocol):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self.app_state = {"key": None}
+            if certificate := transport.get_extra_info("ssl_object").getpeercert(binary_form=True):
+                self.app_state["key"] = key_header(certified_key(ssl.DER_cert_to_PEM_cert(certificate)))
+                door.recognise(transport.get_extra_info("socket").fileno(), self.app_state["key"])
+
+    return Protocol
+
+
+class Gateway:
+    def __init__(self, roster: Roster, grid: FleetGrid) -> None:
+        self._roster, self._grid, self._fleet = roster, grid, grid.app()
+        self._failures: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED_FAILURES)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            handler = await self._route(Request(scope, receive))
+            await handler(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    async def _route(self, request: Request) -> ASGIApp:
+        """Decides before any body is read."""
+        enrolling = request.method == "POST" and request.url.path == "/enrol"
+        limit = _MAX_ENROLMENT_BYTES if enrolling else MAX_BODY_BYTES
+        if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > limit:
+            return PlainTextResponse(f"A body must state its length, of at most {limit} bytes.", 413)
+        if request.headers.get(PROTOCOL_HEADER, str(PROTOCOL)) != str(PROTOCOL):
+            return PlainTextResponse(f"{__version__}, with protocol {PROTOCOL}", 426)
+        if enrolling:
+            return await self._enrol(request)
+        if request.url.path not in _FLEET_PATHS:
+            return PlainTextResponse("Not found.", 404)
+        for member in self._roster.read().members.values():
+            if request.state.key == request.headers.get(KEY_HEADER) == self._grid.header_of(member):
+                return self._fleet
+        return PlainTextResponse("This needs the certificate of an enrolled site.", 403)
+
+    async def _enrol(self, request: Request) -> Response:
+        now, address = time.monotonic(), request.client.host if request.client else ""
+        while self._failures and self._failures[0][0] < now - 60:
+            self._failures.popleft()
+        if sum(host == address for _, host in self._failures) >= FAILURES_A_MINUTE:
+            return PlainTextResponse("too many attempts came from this address. Wait a minute.", 429)
+        self._failures.append(attempt := (now, address))  # until it succeeds, so that attempts at once count too
+        try:
+            enrolment = Enrolment.model_validate_json(await request.body())
+            certificate = self._roster.enrol(enrolment)
+        except ValueError:
+            return PlainTextResponse("the request was malformed. Check that both sides run the same pleura.", 400)
+        except PleuraError as error:
+            log.warning("Refused an invite from %s: %s", address, error)
+            return PlainTextResponse(str(error), 403)
+        except OSError:
+            return PlainTextResponse("it cannot write to its disk. The invite is still good.", 507)
+        self._failures.remove(attempt)
+        return PlainTextResponse(certificate)

@@ -1,0 +1,1 @@
+"""Labelled films: their masks, their patients, and a cache of both."""

@@ -1,0 +1,114 @@
+"""`pleura evaluate`: a model's masks against a labelled folder's, film by film, at 256 px."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pleura_node.datasets.masks import BadLabel
+from pleura_node.datasets.pairs import Labelled, Pair, open_labelled
+from pleura_node.imaging.film import Mask, UnusableFile, resample
+from pleura_node.metrics import dice, hd95, jaccard
+from pleura_node.parallel import in_parallel
+from pleura_node.segmentation.measurement import measure
+from pleura_node.segmentation.predictor import Predictor
+from pleura_node.segmentation.quality import predict_and_judge
+from pleura_shared.errors import PleuraError, listing
+from pleura_shared.model.networks import SIDE
+from pleura_shared.progress import track
+
+_WORST = 5
+_MISS = {"jaccard": 0.0, "dice": 0.0}
+
+
+@dataclass
+class _Outcome:
+    id: str
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by structure, then measure
+    ctr_error: float | None = None
+    problem: str = ""
+
+
+def evaluate(labelled: Path | Iterable[Pair], model: Path | None = None) -> dict[str, Any]:
+    """Jaccard and Dice run from 0 to 100. A labelled film that gets no mask is a miss, and scores 0."""
+    folder, predictor = open_labelled(labelled), Predictor.load(model)
+    structures = [name for name in predictor.card.structures if name in folder.structures]
+    if not structures:
+        raise PleuraError(f"There are no masks for the model's structures: {', '.join(predictor.card.structures)}.")
+    work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
+    outcomes = list(track(work, "Evaluating", len(folder.images)))
+    return {
+        "films": len(outcomes),
+        "structures": {name: _summarise(name, outcomes) for name in structures},
+        "ctr_error": _mean([outcome.ctr_error for outcome in outcomes if outcome.ctr_error is not None]),
+        "problems": [f"{outcome.id}: {outcome.problem}" for outcome in outcomes if outcome.problem],
+    }
+
+
+def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
+    def figure(mean: dict[str, Any] | None, digits: int = 1) -> str:
+        if mean is None:
+            return "not measurable"
+        interval = " ({1:.{0}f} to {2:.{0}f})".format(digits, *mean["interval"]) if mean["interval"] else ""
+        return f"{mean['mean']:.{digits}f}{interval}"
+
+    yield "Means over films at 256 px, with 95% confidence intervals."
+    for name, one in scores["structures"].items():
+        yield f"{name}: {one['films']} films, {one['misses']} missed"
+        yield f"  Jaccard {figure(one['jaccard'])}, Dice {figure(one['dice'])}, HD95 {figure(one['hd95_px'])} px"
+        yield "  Worst: " + ", ".join(f"{film['id']} ({film['jaccard']:.1f})" for film in one["worst"])
+    if scores["ctr_error"]:
+        yield f"Absolute error of the cardiothoracic ratio: {figure(scores['ctr_error'], 3)}"
+    yield from listing("Problems", scores["problems"])
+
+
+def _score_film(folder: Labelled, predictor: Predictor, image_id: str) -> _Outcome:
+    labelled = list(folder.masks[image_id])
+    try:
+        film = folder.read(image_id, predictor.view)
+        labelled = list(film.masks)
+        verdict = predict_and_judge(predictor, film.image)
+    except BadLabel as reason:
+        return _Outcome(image_id, problem=f"{reason} (not scored)")
+    except UnusableFile as reason:
+        return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problem=str(reason))
+    found = {name: prediction.at_size(SIDE, SIDE) for name, prediction in verdict.predictions.items()}
+    truth = {name: resample(mask, SIDE, SIDE) > 127 for name, mask in film.masks.items() if name in found}
+    truth = {name: verdict.turn.upright(mask) for name, mask in truth.items() if mask.any()}
+    widths, true_widths = measure(found) if verdict.measurable else None, measure(truth)
+    ctr_error = abs(widths.ratio - true_widths.ratio) if widths and true_widths else None
+    return _Outcome(image_id, {name: _compare(found[name], mask) for name, mask in truth.items()}, ctr_error)
+
+
+def _compare(found: Mask, truth: Mask) -> dict[str, float]:
+    if not found.any():
+        return _MISS
+    return {"jaccard": 100 * jaccard(found, truth), "dice": 100 * dice(found, truth), "hd95_px": hd95(found, truth)}
+
+
+def _summarise(structure: str, outcomes: list[_Outcome]) -> dict[str, Any]:
+    scored = {outcome.id: outcome.scores[structure] for outcome in outcomes if structure in outcome.scores}
+    measures = defaultdict(list)
+    for scores in scored.values():
+        for name, value in scores.items():
+            measures[name].append(value)
+    worst = sorted(scored, key=lambda image_id: scored[image_id]["jaccard"])[:_WORST]
+    return {
+        "films": len(scored),
+        "misses": sum(scores is _MISS for scores in scored.values()),
+        **{name: _mean(measures[name]) for name in ("jaccard", "dice", "hd95_px")},
+        "worst": [{"id": image_id, "jaccard": scored[image_id]["jaccard"]} for image_id in worst],
+    }
+
+
+def _mean(values: list[float]) -> dict[str, Any] | None:
+    """With a percentile bootstrap over films."""
+    if not values:
+        return None
+    rng, array = np.random.default_rng(0), np.array(values)
+    means = [rng.choice(array, len(array)).mean() for _ in range(2000)]
+    interval = np.percentile(means, (2.5, 97.5)).tolist() if len(values) > 1 else None
+    return {"mean": float(array.mean()), "interval": interval, "films": len(values)}

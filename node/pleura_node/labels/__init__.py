@@ -1,1 +1,0 @@
-"""Labelled folders: which mask and which patient go with each film."""

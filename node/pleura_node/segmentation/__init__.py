@@ -1,0 +1,1 @@
+"""One film, from its pixels to its masks, measurements, SEG and SR."""

@@ -1,0 +1,1 @@
+"""TVGTANet: adapters and cross-attention on frozen networks, guided by CLIP."""

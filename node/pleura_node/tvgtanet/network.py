@@ -1,0 +1,93 @@
+"""TVGTANet's prediction: a query's pixels attend to the supports', at each level of the backbone."""
+
+from typing import Self
+
+import torch
+from skimage.filters import threshold_otsu
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pleura_node.tvgtanet import backbones as frozen
+from pleura_node.tvgtanet.adapter import WIDTH, Adapter, make_adapters
+from pleura_node.tvgtanet.adapter_training import Films
+from pleura_node.tvgtanet.crf import refine
+from pleura_node.tvgtanet.presets import PRESETS
+from pleura_node.tvgtanet.pseudo_labels import PseudoLabeller
+from pleura_shared.device import best_device
+from pleura_shared.errors import PleuraError
+from pleura_shared.model.card import Recipe
+from pleura_shared.model.file import Model
+from pleura_shared.model.networks import resize
+
+_SHARPNESS = 8.0  # the logit of a pixel that stands as far above the threshold as the usual foreground pixel
+
+
+class Matcher(nn.Module):
+    """One level's adapter, and the adapted supports that a query's pixels are compared with."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__()
+        self.adapter = adapter
+        self.keys: Tensor = nn.Buffer(torch.empty(0))  # (support pixels, channels)
+        self.values: Tensor = nn.Buffer(torch.empty(0))  # (support pixels, 2 * structures): masks, then if labelled
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(2, structures, rows, columns): the dense cross-attention map, and the classifier's."""
+        query = self.adapter(features.permute(0, 2, 3, 1))
+        values = functional.pad(self.values, (0, -self.values.shape[1] % WIDTH))  # the fused kernel wants equal widths
+        queries, keys, values = (part[None, None] for part in (query.flatten(0, 2), self.keys, values))
+        attended = functional.scaled_dot_product_attention(queries, keys, values)[0, 0, :, : self.values.shape[1]]
+        inside, labelled = attended.T.unflatten(1, query.shape[1:3]).chunk(2)
+        return torch.stack([inside / labelled.clamp(min=1e-12), self.adapter.classify(query)[0].sigmoid()])
+
+
+class Branch(nn.Module):
+    def __init__(self, adapters: list[Adapter], structures: tuple[str, ...], recipe: Recipe) -> None:
+        super().__init__()
+        self._matchers = [Matcher(adapter) for adapter in adapters]
+        self.matchers, self.recipe, self.preset = nn.ModuleList(self._matchers), recipe, PRESETS[recipe.preset]
+        wanted = any(recipe.clip_shares)
+        self._labeller = PseudoLabeller(list(recipe.prompts), structures, self.preset.clip_side) if wanted else None
+
+    @classmethod
+    def restore(cls, model: Model) -> Self:
+        assert model.card.recipe
+        branch = cls(make_adapters(len(model.card.structures)), model.card.structures, model.card.recipe)
+        try:
+            for index, matcher in enumerate(branch._matchers):
+                matcher.keys, matcher.values = (model.branch[f"matchers.{index}.{name}"] for name in ("keys", "values"))
+            branch.load_state_dict(model.branch)
+        except (KeyError, RuntimeError) as error:
+            raise PleuraError("The adapted model is damaged: its adapters do not fit.") from error
+        frozen.resnet()  # so that a failed download stops the job at its start
+        return branch.to(best_device())
+
+    @torch.no_grad()
+    def take_supports(self, supports: Films) -> None:
+        planes = torch.cat([supports.masks, supports.labelled[..., None, None].expand_as(supports.masks)], 1)
+        levels = frozen.backbone_levels(frozen.standardise(supports.images))
+        for matcher, features in zip(self._matchers, levels, strict=True):
+            matcher.keys = matcher.adapter(features.permute(0, 2, 3, 1)).flatten(0, 2)
+            matcher.values = resize(planes, features.shape[-1]).permute(0, 2, 3, 1).flatten(0, 2)
+
+    @torch.no_grad()
+    def forward(self, image: Tensor) -> Tensor:
+        """(1, channels, side, side) to (structures, side, side) logits."""
+        levels = frozen.backbone_levels(frozen.standardise(image))
+        finest = levels[0].shape[-1]
+        maps = [resize(matcher(level), finest) for matcher, level in zip(self._matchers, levels, strict=True)]
+        attention, classifier = resize(torch.stack(maps).mean(0), image.shape[-1])
+        joined = attention.lerp(classifier, self.preset.classifier_share)
+        if self._labeller:
+            joined = joined.lerp(self._labeller(image), joined.new_tensor(self.recipe.clip_shares)[:, None, None])
+        logits = torch.stack([_logits(plane) for plane in joined])
+        return refine(logits, image[0]) if self.recipe.crf else logits
+
+
+def _logits(plane: Tensor) -> Tensor:
+    """Zero at the authors' threshold: the mean, or Otsu's without the lowest twentieth of the range if larger."""
+    low, high = plane.aminmax()
+    above = plane - max(
+        float(threshold_otsu(plane[plane >= low.lerp(high, 12 / 255)].cpu().numpy())), float(plane.mean())
+    )
+    return _SHARPNESS * above / (above.relu().sum() / (above > 0).sum().clamp(min=1) + 1e-9)

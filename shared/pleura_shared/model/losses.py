@@ -1,0 +1,44 @@
+"""CoDA-Few's losses, for pretraining, private training and adaptation alike."""
+
+import torch
+from monai.losses import DiceLoss
+from torch import Tensor
+from torch.nn import functional
+
+from pleura_shared.model.networks import CoDAFew, resize
+
+LOSS_SIDE = 128  # masks are compared as shares of each pixel, which keeps their edges' sub-pixel positions
+GRADIENT_PENALTY = 10.0
+_dice = DiceLoss(sigmoid=True, smooth_nr=1, smooth_dr=1, reduction="none")
+
+
+def supervised_loss(logits: Tensor, masks: Tensor, weights: Tensor | float = 1.0, *, robust: bool = False) -> Tensor:
+    """Cross-entropy plus Dice, summed over structures and averaged over images.
+
+    `masks` runs from 0 to 1. `weights` is (batch, structures), and 0 where a film has no mask. A `robust` loss is
+    Dice alone: cross-entropy pulls hardest where the network is sure and a label is drawn by another convention.
+    """
+    logits, masks = resize(logits, LOSS_SIDE), functional.adaptive_avg_pool2d(masks, LOSS_SIDE)
+    loss = _dice(logits, masks).flatten(1)
+    if not robust:
+        loss = loss + functional.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean((2, 3))
+    return (loss * weights).sum(1).mean()
+
+
+def discriminator_loss(network: CoDAFew, real: Tensor, real_site: int, fake: Tensor, fake_site: int) -> Tensor:
+    """The hinge loss, with a penalty on the score's gradient at real images (Mescheder et al., ICML 2018)."""
+    real = real.detach().requires_grad_()
+    real_scores = network.look(real_site).head(network.discriminator(real))
+    fake_scores = network.look(fake_site).head(network.discriminator(fake.detach()))
+    (slope,) = torch.autograd.grad(real_scores.mean(), real, create_graph=True)
+    hinge = functional.relu(1 - real_scores).mean() + functional.relu(1 + fake_scores).mean()
+    return hinge + GRADIENT_PENALTY * slope.square().sum() / len(real)
+
+
+def look_loss(network: CoDAFew, site: int, style: Tensor, mean_feature: Tensor) -> Tensor:
+    """Draws a site's style code and mean discriminator feature towards those of its films."""
+    look = network.look(site)
+    distance = (look.style - style.detach()).square().sum(1) + (look.mean_feature - mean_feature.detach()).square().sum(
+        1
+    )
+    return distance.mean()

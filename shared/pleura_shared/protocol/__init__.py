@@ -1,0 +1,1 @@
+"""What a coordinator and its sites agree on: messages, accounting and aggregation."""

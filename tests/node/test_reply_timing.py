@@ -1,0 +1,51 @@
+"""These run on a clock of their own, so they do not depend on the machine's speed."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from pleura_node.privacy import reply_timing as schedule
+from pleura_node.privacy.reply_timing import Schedule, slot_seconds
+from support import plan_of
+
+PER_PATIENT = 0.05
+
+
+def seconds_until_release(drawn, *, fails=False):
+    clock = SimpleNamespace(now=0.0)
+
+    def pass_time(seconds):
+        clock.now += seconds
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=pass_time))
+        patch.setattr(schedule, "clipped_gradients", lambda _, patients: [pass_time(PER_PATIENT) for _ in patients])
+        try:
+            with Schedule().slot(SimpleNamespace(translating=False), plan_of(), 400):
+                start = clock.now
+                pass_time(drawn * PER_PATIENT)
+                if fails:
+                    raise ArithmeticError
+        except ArithmeticError:
+            assert fails
+    return clock.now - start
+
+
+@given(st.integers(0, 160), st.booleans())
+def test_the_release_time_does_not_show_how_many_were_drawn(drawn, fails):
+    assert seconds_until_release(drawn, fails=fails) == pytest.approx(slot_seconds(plan_of(), 400, PER_PATIENT))
+
+
+def test_an_overrun_shows_only_a_doubling():
+    assert seconds_until_release(220) == pytest.approx(seconds_until_release(330))
+    assert seconds_until_release(220) == pytest.approx(2 * seconds_until_release(0))
+
+
+@given(st.integers(1, 20_000))
+def test_a_slot_is_almost_never_too_short(patients):
+    unlucky_count = max(10, round(patients - 3 * plan_of().count_noise))
+    fits = slot_seconds(plan_of(), unlucky_count, PER_PATIENT) / PER_PATIENT
+    assert stats.binom.sf(fits, patients, plan_of().sample_rate) < 1e-6
