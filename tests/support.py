@@ -115,13 +115,11 @@ def is_open(port, host="127.0.0.1"):
 
 def shorten_adaptation(patch=None):
     """Fewer steps, and a smaller CLIP. Without a `patch` to undo, it is for a process of its own."""
-    from pleura_node.adaptation import distillation as joining
-    from pleura_node.adaptation import tuning
-    from pleura_node.tvgtanet import adapter_training as fitting
-    from pleura_node.tvgtanet import presets
+    from pleura_node.adaptation import distillation, tuning
+    from pleura_node.tvgtanet import adapter_training, presets
 
     patch = patch or pytest.MonkeyPatch()
-    patch.setattr(fitting, "STEPS", 1)
+    patch.setattr(adapter_training, "STEPS", 1)
     patch.setitem(presets.PAPER.__dict__, "clip_side", 224)
     for name in ("TUNING", "DISTILLING"):
-        patch.setattr(joining, name, tuning.Course(name, 2, 1e-4))
+        patch.setattr(distillation, name, tuning.Course(name, 2, 1e-4))

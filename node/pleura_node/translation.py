@@ -1,4 +1,4 @@
-"""`pleura translate`: films redrawn in the look of a site that trained the model."""
+"""`pleura translate`: films redrawn in the style of a site that trained the model."""
 
 from pathlib import Path
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -9,6 +10,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from pleura_shared.errors import PleuraError, explain
 from pleura_shared.files import write_atomically
+
+
+def fold(text: str) -> str:
+    """One spelling for names that differ only in letter case, spacing, invisible characters or Unicode form."""
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return "".join(filter(str.isprintable, " ".join(words))).strip()
 
 
 def _name(text: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from common import arguments
 
-from pleura_node.adaptation.distillation import MOST_PUPILS, join_with
+from pleura_node.adaptation.distillation import MAX_PUPILS, join_with
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.evaluation.episodes import episodes_in_words, run_episodes
 from pleura_node.segmentation.predictor import Predictor, tidy
@@ -48,7 +48,7 @@ def one_draw(model, folder, structure, count, with_unlabelled, seed):
     """Scores on the patients whose films were not drawn, with or without labels."""
     patients = folder.listed_patients()[0]
     order = [str(name) for name in np.random.default_rng(seed).permutation(list(folder.images))]
-    given = order[: count + with_unlabelled * MOST_PUPILS // 2]
+    given = order[: count + with_unlabelled * MAX_PUPILS // 2]
     rest = [folder.read(name).example() for name in order if patients[name] not in {patients[one] for one in given}]
     films = [folder.read(name).example() for name in given]
     torch.manual_seed(0)
@@ -90,7 +90,7 @@ def speed(options):
         _, status, usage = os.wait4(subprocess.Popen(command, stderr=subprocess.DEVNULL).pid, 0)
         assert status == 0
         seconds, predictor, folder = time.monotonic() - start, Predictor.load(out), LabelledFolder(source)
-        images = [folder.read(name, predictor.view).image for name in list(folder.images)[:20]]
+        images = [folder.read(name, predictor.input_format).image for name in list(folder.images)[:20]]
         start = time.monotonic()
         for image in images:
             predictor(image)

@@ -15,7 +15,8 @@ from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import latest_run
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.model.file import Model
-from pleura_shared.phantom import STRUCTURES, Scanner
+from pleura_shared.phantom import Scanner
+from pleura_shared.structures import DEFAULT
 from processes import Command
 from support import COMMAND, wait_for
 
@@ -56,7 +57,7 @@ def ours(work, nodes, rounds, *options):
 
 
 def overhead(options):
-    weights = sum(one.numel() for one in Model.load().grown(STRUCTURES, tuple("abc")).parameters())
+    weights = sum(one.numel() for one in Model.load().grown(DEFAULT, tuple("abc")).parameters())
     stock = median(round_seconds(fresh(options.work / "stock"), 3, 6, weights)[1:])
     print(f"stock Flower, {weights} weights: {stock:.2f} s a round", flush=True)
     for flag in ("--secure-aggregation", "--no-secure-aggregation"):

@@ -24,15 +24,17 @@ from pleura_shared.device import best_device
 from pleura_shared.model import losses
 from pleura_shared.model.file import Model
 from pleura_shared.model.weights import flatten
-from pleura_shared.phantom import STRUCTURES
 from pleura_shared.protocol.accounting import calibrate
+from pleura_shared.structures import DEFAULT, structure
 
 PATIENTS, REPEATS, DEVICE = 32, 3, best_device()
 NOISE = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "expected_batch_size": PATIENTS}
 
 
 def supervised(logits, masks):
-    return losses.supervised_loss(logits, masks, torch.tensor([1, terms.SCARCE], device=DEVICE), robust=True)
+    return losses.supervised_loss(
+        logits, masks, torch.tensor([structure(name).loss_weight for name in DEFAULT], device=DEVICE), robust=True
+    )
 
 
 class Losses(nn.Module):
@@ -43,9 +45,9 @@ class Losses(nn.Module):
         self.network, self.translating = network, translating
 
     def forward(self, plain, varied):
-        net, film, here, there = self.network, plain[None, :1], self.network.look(0), self.network.look(1)
+        net, film, here, there = self.network, plain[None, :1], self.network.site_style(0), self.network.site_style(1)
         style, feature = net.style(film), net.discriminator(film).detach().mean((2, 3))
-        loss = supervised(net(varied[None, :1]), varied[None, 1:]) + losses.look_loss(net, 0, style, feature)
+        loss = supervised(net(varied[None, :1]), varied[None, 1:]) + losses.site_style_loss(net, 0, style, feature)
         if not self.translating:
             return loss
 
@@ -102,16 +104,14 @@ def for_opacus(network):
 
 
 def views(examples):
-    planes = [example.planes(STRUCTURES) for example in examples]
+    planes = [example.planes(DEFAULT) for example in examples]
     return torch.stack(planes).to(DEVICE), torch.stack([augment(one, 0) for one in planes]).to(DEVICE)
 
 
 def with_vmap(network, translating, chunk):
     module = Losses(for_opacus(network), translating)
     trained = [
-        p
-        for group in Objective(module.network, STRUCTURES, 0, translating=translating).groups
-        for p in group.parameters
+        p for group in Objective(module.network, DEFAULT, 0, translating=translating).groups for p in group.parameters
     ]
     names = {id(p): name for name, p in module.named_parameters()}
     optimizer = DPOptimizer(torch.optim.SGD(trained, 0), **NOISE)
@@ -177,7 +177,7 @@ def throughput(step, examples):
 
 
 def compare(network, examples, translating):
-    objective = Objective(copy.deepcopy(network), STRUCTURES, 0, translating=translating)
+    objective = Objective(copy.deepcopy(network), DEFAULT, 0, translating=translating)
     gradient, plan = objective.gradient(examples[0], 0), calibrate("0" * 16, 1, 1, sample_rate=1)
     ours = throughput(lambda some: private_step(objective, [[lambda e=e: e] for e in some], plan, PATIENTS), examples)
     print(f"{'With' if translating else 'Without'} the translator, on {DEVICE}. pleura: {ours:.1f} patients/s")
@@ -198,7 +198,7 @@ def compare(network, examples, translating):
 
 def main():
     warnings.simplefilter("ignore")
-    network = Model.load().grown(STRUCTURES, ("here", "there")).to(DEVICE)
+    network = Model.load().grown(DEFAULT, ("here", "there")).to(DEVICE)
     examples = [Example.phantom(seed) for seed in range(PATIENTS)]
     for translating in (False, True):
         compare(network, examples, translating)

@@ -186,7 +186,7 @@ def test_failed_enrolments_are_limited_but_good_ones_are_not(coordinator, tmp_pa
 
 def test_idle_strangers_are_turned_away_and_keep_no_site_out(coordinator, tmp_path, monkeypatch):
     node = enrolled(tmp_path / "a", invited(coordinator, "a"))
-    monkeypatch.setattr(door, "MOST_FROM_AN_ADDRESS", 5)
+    monkeypatch.setattr(door, "MAX_FROM_AN_ADDRESS", 5)
     address = "127.0.0.1", coordinator.address().port
     with ExitStack() as stack:
         idle = [stack.enter_context(socket.create_connection(address, timeout=10)) for _ in range(12)]

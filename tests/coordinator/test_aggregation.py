@@ -37,7 +37,7 @@ def test_a_model_states_the_privacy_of_the_runs_that_it_started_from():
     second = trained(first, {"b": ("lungs",), "c": ("ribs",)}, {"b": 0, "c": 0}, run=2)
     assert second.card.totals() == {"a": (1, 1e-5), "b": (2, 2e-5), "c": (1, 1e-5)}
     assert second.card.structures == ("lungs", "heart", "ribs")
-    assert torch.equal(second.network.look(second.card.sites.index("a")).style, first.network.look(0).style)
+    assert torch.equal(second.network.site_style(second.card.sites.index("a")).style, first.network.site_style(0).style)
 
 
 def test_a_latecomer_gets_a_look_and_moves_nothing_else(tmp_path):

@@ -35,7 +35,7 @@ def test_models_segment_and_keep_their_record(stored):
         path = stored / f"{kind}.safetensors"
         assert overlap(api.Segmenter(path).segment(phantom()[0]).masks["lungs"], phantom()[1]["lungs"]) > 0.93
         assert (read_card(path).kind, read_card(path).totals()["north"][0]) == (kind, pytest.approx(1, abs=0.01))
-    assert Model.load(stored / "adapted.safetensors").original
+    assert Model.load(stored / "adapted.safetensors").originals
     assert read_signer(stored / "federated.safetensors") == officer.status(stored / "node")["fingerprint"]
     assert RunFolder(stored).read_sealed(1).total == bytes(range(16))
 

@@ -20,8 +20,7 @@ from pleura_node.evaluation.evaluate import evaluate
 from pleura_node.metrics import jaccard
 from pleura_node.results.segment import segment_folder
 from pleura_node.training.example import Example
-from pleura_node.tvgtanet import adapter_training as fitting
-from pleura_node.tvgtanet import backbones as frozen
+from pleura_node.tvgtanet import adapter_training, backbones
 from pleura_node.tvgtanet import fit as tvgtanet
 from pleura_node.tvgtanet.adapter import Adapter
 from pleura_node.tvgtanet.crf import refine
@@ -36,10 +35,10 @@ from support import read_mask
 
 
 def test_the_backbones_levels_are_timms_before_the_relu():
-    images = frozen.standardise(Example.phantom(0).image[None])
+    images = backbones.standardise(Example.phantom(0).image[None])
     stages = timm.create_model("resnet50.tv_in1k", pretrained=True, features_only=True).eval()(images)
-    levels = [level.cpu() for level in frozen.backbone_levels(images.to(frozen.best_device()))]
-    assert tuple(level.shape[1] for level in levels) == frozen.CHANNELS
+    levels = [level.cpu() for level in backbones.backbone_levels(images.to(backbones.best_device()))]
+    assert tuple(level.shape[1] for level in levels) == backbones.CHANNELS
     for level, stage in zip((levels[3], levels[9], levels[12]), stages[2:], strict=True):
         assert level.min() < 0
         torch.testing.assert_close(level.relu(), stage, atol=1e-3, rtol=1e-3)
@@ -47,7 +46,7 @@ def test_the_backbones_levels_are_timms_before_the_relu():
 
 def test_clip_has_quick_gelu_and_is_fed_as_open_clip_feeds_it():
     labeller = PseudoLabeller(["lungs"], ("lungs",), 224)
-    visual, film = labeller._clip.visual, torch.rand(1, 1, 224, 224, device=frozen.best_device())
+    visual, film = labeller._clip.visual, torch.rand(1, 1, 224, 224, device=backbones.best_device())
     assert type(visual.transformer.resblocks[0].mlp.gelu).__name__ == "QuickGELU"
     ours = visual.ln_post(visual.transformer(labeller._embed(film)))[:, 0] @ visual.proj
     mean, deviation = (film.new_tensor(visual.preprocess_cfg[name])[:, None, None] for name in ("mean", "std"))
@@ -62,7 +61,7 @@ def test_clips_masks_of_real_films_follow_the_words(public_data):
     scores = [
         [
             jaccard(mask.cpu().numpy() > 0, film.masks["lungs"] > 127)
-            for mask in labeller(film.example().image[None].to(frozen.best_device()))
+            for mask in labeller(film.example().image[None].to(backbones.best_device()))
         ]
         for film in map(folder.read, list(folder.images)[:4])
     ]
@@ -177,7 +176,7 @@ def red_discs(folder, seeds):
 def quick_paper(monkeypatch):
     """The paper's preset with a small CLIP and few steps. `benchmarks/adaptation.py` runs it whole."""
     monkeypatch.setitem(PAPER.__dict__, "clip_side", 224)
-    monkeypatch.setattr(fitting, "STEPS", 4)
+    monkeypatch.setattr(adapter_training, "STEPS", 4)
 
 
 def test_the_papers_preset_takes_any_colour_picture_and_prompt(tmp_path, quick_paper):

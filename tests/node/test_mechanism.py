@@ -19,17 +19,18 @@ from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared.model.file import Model
 from pleura_shared.model.weights import flatten
-from pleura_shared.phantom import STRUCTURES, Scanner
+from pleura_shared.phantom import Scanner
+from pleura_shared.structures import DEFAULT
 from support import plan_of, radiograph, save
 
 EVERYONE = plan_of().model_copy(update={"sample_rate": 1.0, "noise_multiplier": 0.0})
 
 
 def objective_of(translating=True, scale=1.0):
-    network = Model.load().grown(STRUCTURES, ("north", "south"))
+    network = Model.load().grown(DEFAULT, ("north", "south"))
     for weight in network.parameters():
         weight.data *= scale
-    return Objective(network, STRUCTURES, 0, translating=translating)
+    return Objective(network, DEFAULT, 0, translating=translating)
 
 
 def released_sum(objective, patients, plan=EVERYONE):
@@ -93,7 +94,7 @@ def test_the_step_equals_a_plain_loop_over_patients(monkeypatch, translating):
 
 def test_weights_outside_the_groups_do_not_move():
     objective = objective_of(translating=False)
-    resting = [*objective.network.decoder.parameters(), *objective.network.look(1).parameters()]
+    resting = [*objective.network.decoder.parameters(), *objective.network.site_style(1).parameters()]
     before = flatten(resting)
     private_step(objective, [[lambda: Example.phantom(0)]], EVERYONE, 1)
     assert torch.equal(flatten(resting), before)

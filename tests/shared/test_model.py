@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from pleura_shared.errors import PleuraError
 from pleura_shared.model import weights
 from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, read_card
+from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 
@@ -45,7 +46,7 @@ def rewritten(path, edit_tensors=dict, **card):
         (lambda path: None, "no model file"),
         (lambda path: path.write_bytes(STARTING_WEIGHTS.read_bytes()[:-100]), "cut off"),
         (lambda path: torch.save({}, path), "not a pleura model"),
-        (lambda path: rewritten(path, format_version=2, novelty=True), "Upgrade pleura"),
+        (lambda path: rewritten(path, format_version=99, novelty=True), "Upgrade pleura"),
         (lambda path: rewritten(path, structures=["lungs", "../heart"]), "damaged"),
         (lambda path: rewritten(path, lambda tensors: dict(list(tensors.items())[1:])), "do not fit"),
         (lambda path: rewritten(path, lambda tensors: {k: v * torch.nan for k, v in tensors.items()}), "not numbers"),
@@ -59,7 +60,7 @@ def test_a_bad_model_file_is_refused_with_the_cause(tmp_path, spoil, message):
 
 @given(st.integers(1, 3), st.integers(1, 4))
 def test_weights_survive_the_wire(structures, sites):
-    source, target = CoDAFew(structures, sites), CoDAFew(structures, sites)
+    source, target = (CoDAFew(Dimensions(), structures, sites, seed) for seed in (1, 2))
     vector = weights.flatten(source.parameters())
     weights.assign(target.parameters(), weights.decode(weights.encode(vector)))
     assert all(map(torch.equal, source.parameters(), target.parameters()))

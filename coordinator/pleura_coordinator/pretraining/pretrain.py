@@ -14,8 +14,9 @@ from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output, write_atomically
 from pleura_shared.model.card import Card
+from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.model.file import Model
-from pleura_shared.model.losses import discriminator_loss, look_loss, supervised_loss
+from pleura_shared.model.losses import discriminator_loss, site_style_loss, supervised_loss
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.phantom import STRUCTURES, Chest, Scanner, draw_chest, pose
 from pleura_shared.progress import say, track
@@ -33,9 +34,8 @@ MUON_RATE, ADAM_RATE, DECAY = 0.015, 0.003, 0.025
 def pretrain(out: Path, steps: int = STEPS, seed: int = 0) -> None:
     """Write starting weights to `out`. A stopped job resumes from the checkpoint beside that file."""
     prepare_output(out)
-    torch.manual_seed(seed)
     device = best_device()
-    network = CoDAFew(len(STRUCTURES), sites=1).to(device)
+    network = CoDAFew(Dimensions(), len(STRUCTURES), sites=1, seed=seed).to(device)
     kernels = {
         name: weight
         for name, weight in network.named_parameters()
@@ -98,5 +98,5 @@ def _loss(network: CoDAFew, films: Tensor, masks: Tensor, twins: Tensor) -> Tens
         supervised_loss(network.logits(content), torch.cat([masks, masks[:1]]))
         + (translated - twins).abs().mean()
         + 0.05 * discriminator_loss(network, twins[:1], 0, translated[:1], 0)
-        + 0.01 * look_loss(network, 0, style, network.discriminator(twins).mean((2, 3)))
+        + 0.01 * site_style_loss(network, 0, style, network.discriminator(twins).mean((2, 3)))
     )

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from pleura_shared.protocol.messages import FEWEST_PEERS, Key, Peers, Plan, Structures
+from pleura_shared.protocol.messages import MIN_PEERS, Key, Peers, Plan, Structures
 from pleura_shared.records import Name, Stored
 
 Phase = Literal["waiting", "training", "finished", "failed", "cancelled"]
@@ -34,7 +34,7 @@ class RunState(Stored):
 
     @property
     def quorum(self) -> int:
-        return max(self.min_sites, FEWEST_PEERS * self.masked)
+        return max(self.min_sites, MIN_PEERS * self.masked)
 
     @property
     def is_over(self) -> bool:

@@ -11,17 +11,17 @@ from pleura_coordinator.state.runs import RunState
 from pleura_shared.files import write_atomically
 from pleura_shared.model.card import Card, Spend
 from pleura_shared.model.file import Model
-from pleura_shared.model.networks import SiteLook
+from pleura_shared.model.networks import SiteStyle
 from pleura_shared.model.weights import assign, flatten, is_sane, made_sane
 from pleura_shared.protocol.messages import DELTA, ROUNDS
-from pleura_shared.protocol.weighting import contribution, is_look, selection, trained_by, vote
+from pleura_shared.protocol.weighting import contribution, is_site_style, selection, trained_by, vote
 
 MOMENTUM = 0.5
 AVERAGING = 0.8  # the paper's 0.999 would leave a run of 24 rounds at its starting weights
 # A run's signal-to-noise ratio, were all patients to agree. The sites' step sizes suit the first. Below the second
 # there is little to learn, so the steps shrink fast enough that the noise in the model falls too.
 _TUNED_SIGNAL, _FAINT_SIGNAL = 110.0, 50.0
-_LOOK = sum(weight.numel() for weight in SiteLook().parameters())
+_SITE_STYLE_SIZE = sum(weight.numel() for weight in SiteStyle().parameters())
 
 
 class BadSum(Exception):
@@ -56,7 +56,9 @@ class Aggregator:
 
     def check_length(self, length: int) -> None:
         """A step that was taken before others came late lacks their looks."""
-        if divmod(len(self.weights) - length, _LOOK) not in [(looks, 0) for looks in range(len(self._trained))]:
+        if divmod(len(self.weights) - length, _SITE_STYLE_SIZE) not in [
+            (looks, 0) for looks in range(len(self._trained))
+        ]:
             raise ValueError("the wrong number of weights")
 
     def contribution(self, site: str, after: Tensor, noised_patients: int) -> Tensor:
@@ -72,7 +74,7 @@ class Aggregator:
             raise BadSum("the sum of the masked updates was out of range, so a site sent a bad one")
         self._velocity.lerp_(step, 1 - MOMENTUM)
         paced = self._pace(list(noised_patients.values())) * self._velocity
-        self.weights = made_sane(self.weights + torch.where(selection(self._network, is_look), step, paced))
+        self.weights = made_sane(self.weights + torch.where(selection(self._network, is_site_style), step, paced))
         self._average.lerp_(self.weights, 1 - AVERAGING)
 
     def model(self, state: RunState) -> Model:

@@ -18,7 +18,7 @@ from pleura_shared.protocol import secure_aggregation as masking
 from pleura_shared.protocol.messages import Masked, Reply, Round, Seed, Unmask, Update
 
 TRANSLATING_EVERY = 3  # the translator triples a round's cost, and needs fewer steps than the segmenter
-_LEAST_REST, _LONGEST_RETRY, _NEXT_OPENER = 60, 300, 3  # seconds
+_MIN_REST, _LONGEST_RETRY, _NEXT_OPENER = 60, 300, 3  # seconds
 
 
 class Rounds:
@@ -88,7 +88,7 @@ class Rounds:
                     break
         faults |= dict.fromkeys(at_work, "it did not answer in time")
         now = time.monotonic()
-        self._resting |= {site: now + max(_LEAST_REST, now - began) for site in faults.keys() - good}
+        self._resting |= {site: now + max(_MIN_REST, now - began) for site in faults.keys() - good}
         run.change(excused={site: why for site, why in (run.state.excused | faults).items() if why})
         replies = exchange.replies.items()
         return {site: reply for site, reply in replies if site in good and isinstance(reply, Update | Masked)}

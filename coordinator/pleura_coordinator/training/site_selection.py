@@ -5,7 +5,7 @@ from pleura_coordinator.training import active_run as live
 from pleura_coordinator.training.active_run import Ended, LiveRun, reason
 from pleura_coordinator.transport.messaging import Exchange
 from pleura_shared.locks import is_held
-from pleura_shared.protocol.messages import FEWEST_PEERS, Acceptance, Code, Offer, Refusal
+from pleura_shared.protocol.messages import MIN_PEERS, Acceptance, Code, Offer, Refusal
 
 _PAUSED_RETRY_SECONDS = 300
 
@@ -34,7 +34,7 @@ class Recruiter:
             settled = not absent or run.age > (live.DEADLINE_SECONDS if pending else live.GRACE_SECONDS)
             if len(willing) >= needed and settled:
                 note = reasons("Going on without these sites:", refusals) if refusals else ""
-                masked = run.state.secure_aggregation and len(willing) >= FEWEST_PEERS
+                masked = run.state.secure_aggregation and len(willing) >= MIN_PEERS
                 self._enlist(willing, phase="training", masked=masked, note=note)
                 return
             hopeless = len(willing) + len(absent) < needed or (len(replies) >= needed and settled)

@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-MOST_STRANGERS, MOST_FROM_AN_ADDRESS, MOST_FROM_A_SITE = 512, 128, 32
+MAX_STRANGERS, MAX_FROM_AN_ADDRESS, MAX_FROM_A_SITE = 512, 128, 32
 STRANGER_SECONDS = 30  # to shake hands, and to enrol
 
 
@@ -22,7 +22,7 @@ class Door(socket.socket):
         self._strangers = {other: host for other, host in self._strangers.items() if _is_open(other)}
         self._strangers[connection] = address[0]
         neighbours = [other for other, host in self._strangers.items() if host == address[0]]
-        for other in (*neighbours[:-MOST_FROM_AN_ADDRESS], *list(self._strangers)[:-MOST_STRANGERS]):
+        for other in (*neighbours[:-MAX_FROM_AN_ADDRESS], *list(self._strangers)[:-MAX_STRANGERS]):
             self._turn_away(other)
         asyncio.get_running_loop().call_later(STRANGER_SECONDS, self._turn_away, connection)
         return connection, address
@@ -31,8 +31,8 @@ class Door(socket.socket):
         for connection in [other for other in self._strangers if other.fileno() == descriptor]:
             del self._strangers[connection]
             own = [*filter(_is_open, self._sites.get(site_key, ())), connection]
-            self._sites[site_key] = own[-MOST_FROM_A_SITE:]
-            for other in own[:-MOST_FROM_A_SITE]:
+            self._sites[site_key] = own[-MAX_FROM_A_SITE:]
+            for other in own[:-MAX_FROM_A_SITE]:
                 _hang_up(other)
 
     def _turn_away(self, connection: socket.socket) -> None:

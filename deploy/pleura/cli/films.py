@@ -137,7 +137,7 @@ def translate(
     model: Annotated[Path, typer.Option(metavar="FILE", help="A federated model.")],
     to: Annotated[str, typer.Option(metavar="SITE", help="One of the sites that trained it.")],
 ) -> None:
-    """Redraw films in another site's look, as PNG."""
+    """Redraw films in another site's style, as PNG."""
     from pleura_node.translation import translate_folder
 
     show([f"Wrote {translate_folder(folder, out, model, to)} films to {out}."])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from pleura_node.adaptation.distillation import MOST_PUPILS, join_with
+from pleura_node.adaptation.distillation import MAX_PUPILS, join_with
 from pleura_node.adaptation.inputs import read_inputs
 from pleura_node.datasets.pairs import Pair
 from pleura_node.imaging.reader import Source
@@ -38,7 +38,7 @@ def adapt(
     if start and start.card.kind == "adapted":
         raise PleuraError(f"{model} is adapted already. Adapt the federated model, with all of your labelled films.")
 
-    films, others = read_inputs(labelled, unlabelled, preset.view, MOST_PUPILS if start else 1)
+    films, others = read_inputs(labelled, unlabelled, preset.input_format, MAX_PUPILS if start else 1)
     own = sorted({name for film in films for name in film.masks})
     structures = tuple(dict.fromkeys([*(start.card.structures if start else ()), *own]))
     candidates = candidate_prompts(structures, prompts or {}, preset)
@@ -48,18 +48,17 @@ def adapt(
     else:
         joined = join_with(start, films, others, candidates, crf)
         origin = f"Adapted to {len(films)} labelled and {len(others)} other films, with TVGTANet."
-        # Tuning one structure could shift another, and no label is there to show it or mend it.
-        kept = tuple(name for name in structures if films and name not in own)
-        original = start.grown(structures, start.card.sites) if kept else None
-        card = Card(
-            kind="adapted",
+        taught = () if films else structures
+        adapted = start.succeeded_by(
+            joined.network,
+            "adapted",
+            origin,
             structures=structures,
             sites=start.card.sites,
-            privacy=start.card.privacy,
-            origin=(*start.card.origin, origin),
-            unadapted=kept,
+            labelled=own,
+            taught=taught,
         )
-        adapted, decisions = Model(card, joined.network, original=original), joined.decisions
+        decisions = joined.decisions
     adapted.save(out)
     return decisions
 
@@ -75,6 +74,7 @@ def _tvgtanet_alone(
         architecture="tvgtanet",
         kind="adapted",
         structures=tuple(candidates),
+        labelled=tuple(candidates),
         sites=(),
         origin=(origin,),
         recipe=branch.recipe,

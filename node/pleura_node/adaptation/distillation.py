@@ -17,11 +17,12 @@ from pleura_node.tvgtanet.network import Branch
 from pleura_node.tvgtanet.presets import DEFAULT
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
+from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.file import Model
-from pleura_shared.model.networks import SIDE, CoDAFew, resize
+from pleura_shared.model.networks import CoDAFew, resize
 from pleura_shared.progress import track
 
-MOST_PUPILS = 32  # films that the fused model labels for the compact one
+MAX_PUPILS = 32  # films that the fused model labels for the compact one
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def join_with(
     network, moved = start.grown(structures, start.card.sites).to(best_device()), tuning_share(fits)
     if labelled:
         network = blend(network, train(network, labelled, structures, known, TUNING), moved)
-    teacher, pupils = Teacher(network, branch, shares), (labelled[:SUPPORTS] + unlabelled)[:MOST_PUPILS]
+    teacher, pupils = Teacher(network, branch, shares), (labelled[:SUPPORTS] + unlabelled)[:MAX_PUPILS]
     lessons = [_lesson(teacher, film, structures) for film in track(pupils, "Fusing", len(pupils))]
     network = blend(network, train(network, lessons, structures, len(structures), DISTILLING), share_for(len(lessons)))
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
+from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.losses import supervised_loss
-from pleura_shared.model.networks import SIDE, CoDAFew, resize
+from pleura_shared.model.networks import CoDAFew, resize
 from pleura_shared.progress import track
 
 BATCH = 4
@@ -31,7 +32,7 @@ def train(
     network: CoDAFew, examples: list[Example], structures: tuple[str, ...], known: int, course: Course
 ) -> CoDAFew:
     """A trained copy. The first `known` structures have trained heads; where one has no label, it keeps its answer."""
-    tuned, device, steps = copy.deepcopy(network), network.look(0).style.device, course.steps
+    tuned, device, steps = copy.deepcopy(network), network.site_style(0).style.device, course.steps
     trained = [weight for part in (tuned.content, tuned.segmenter, tuned.heads[:known]) for weight in part.parameters()]
     new_heads: dict[str, Any] = {
         "params": tuned.heads[known:].parameters(),

@@ -8,12 +8,12 @@ from pathlib import Path
 from pleura_node.datasets.cache import CachedFilm, FilmCache
 from pleura_node.datasets.duplicates import find_copies
 from pleura_node.datasets.folder import LabelledFolder
-from pleura_node.datasets.patients import fold
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.parallel import in_parallel
 from pleura_node.training.example import Example
 from pleura_shared.errors import listing
 from pleura_shared.progress import track
+from pleura_shared.records import fold
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pleura_node.datasets.masks import BadLabel, mask_id, read_mask, read_seg, seg_index
-from pleura_node.datasets.patients import fold, read_patients
+from pleura_node.datasets.patients import read_patients
 from pleura_node.imaging import header
 from pleura_node.imaging.discovery import find_files, without_suffix
-from pleura_node.imaging.film import GREY, Film, Grey, View
+from pleura_node.imaging.film import GREY, Film, Grey, InputFormat
 from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import is_results_folder
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
-from pleura_shared.phantom import STRUCTURES
-from pleura_shared.records import check_name
+from pleura_shared.records import check_name, fold
+from pleura_shared.structures import KNOWN
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class LabelledFilm:
     header_patient: str | None
 
     @classmethod
-    def of(cls, image_id: str, film: Film, masks: dict[str, NDArray[np.bool_]], view: View) -> Self:
+    def of(cls, image_id: str, film: Film, masks: dict[str, NDArray[np.bool_]], input_format: InputFormat) -> Self:
         """`masks` are on the film's stored grid."""
-        small = {structure: film.small_mask(mask, view) for structure, mask in masks.items()}
-        return cls(image_id, film.small(view), small, header.patient(film.header) if film.header else None)
+        small = {structure: film.small_mask(mask, input_format) for structure, mask in masks.items()}
+        return cls(image_id, film.small(input_format), small, header.patient(film.header) if film.header else None)
 
     def example(self) -> Example:
         return Example.of(self.image, self.masks)
@@ -70,12 +70,12 @@ class LabelledFolder:
     def structures(self) -> tuple[str, ...]:
         return tuple(sorted(self._structures))
 
-    def read(self, image_id: str, view: View = GREY) -> LabelledFilm:
+    def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
         """Raises `UnusableFile` if the film or one of its labels is bad."""
-        film = read_film(self.images[image_id], view)
+        film = read_film(self.images[image_id], input_format)
         masks = {name: mask for name, mask in self._seg_masks(film).items() if name in self._structures}
         masks |= {name: read_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
-        return LabelledFilm.of(image_id, film, masks, view)
+        return LabelledFilm.of(image_id, film, masks, input_format)
 
     def listed_patients(self) -> tuple[dict[str, str], list[str]]:
         """Each film's patient according to `patients.csv`, and the rows that name no film."""
@@ -99,7 +99,7 @@ class LabelledFolder:
             return False
         for image_uid in index[0]:
             self.segs[image_uid].append(path)
-        self._structures |= index[1] & set(STRUCTURES)  # other labels are free text, and could name a patient
+        self._structures |= index[1] & set(KNOWN)  # other labels are free text, and could name a patient
         return True
 
     def _add_labels(self, child: Path) -> None:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydicom import uid
 
-from pleura_node.datasets.patients import fold
 from pleura_node.imaging.film import Mask, UnusableFile
+from pleura_shared.records import fold
 
 MASK_SUFFIXES = (".png", ".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
 # SNOMED CT: right lung, left lung, lung, both lungs; heart

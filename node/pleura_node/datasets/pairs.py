@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from pleura_node.datasets.folder import LabelledFilm, LabelledFolder
 from pleura_node.datasets.masks import BadLabel, binary, read_mask
-from pleura_node.datasets.patients import fold
-from pleura_node.imaging.film import GREY, Mask, View
+from pleura_node.imaging.film import GREY, InputFormat, Mask
 from pleura_node.imaging.reader import Source, read_film
-from pleura_shared.records import check_name
+from pleura_shared.records import check_name, fold
 
 Pair = tuple[Source, Mapping[str, Path | NDArray]]  # a film, and its masks by structure
 
@@ -27,10 +26,10 @@ class LabelledPairs:
             self.masks[str(place)] = {check_name(fold(name), "structure"): mask for name, mask in masks.items()}
         self.structures = tuple(sorted({name for masks in self.masks.values() for name in masks}))
 
-    def read(self, image_id: str, view: View = GREY) -> LabelledFilm:
-        film = read_film(self.images[image_id], view)
+    def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
+        film = read_film(self.images[image_id], input_format)
         masks = {name: _mask(name, mask, film.stored_shape) for name, mask in self.masks[image_id].items()}
-        return LabelledFilm.of(image_id, film, masks, view)
+        return LabelledFilm.of(image_id, film, masks, input_format)
 
 
 Labelled = LabelledFolder | LabelledPairs

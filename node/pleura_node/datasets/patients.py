@@ -2,21 +2,15 @@
 
 import csv
 import io
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from pleura_shared.errors import PleuraError
+from pleura_shared.records import fold
 
 _ID_COLUMNS = {"id", "imageid", "image", "file", "filename"}
 _PATIENT_COLUMNS = {"patient", "patientid"}
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "none", "unknown", "-", "?"}
-
-
-def fold(text: str) -> str:
-    """One spelling for names that differ only in letter case, spacing, invisible characters or Unicode form."""
-    words = unicodedata.normalize("NFKC", text).casefold().split()
-    return "".join(filter(str.isprintable, " ".join(words))).strip()
 
 
 def read_patients(path: Path) -> Iterator[tuple[int, str, str]]:

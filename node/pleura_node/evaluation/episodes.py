@@ -75,6 +75,6 @@ def _episodes(
 
 def _read(folder: LabelledFolder, image_id: str) -> Example:
     try:
-        return folder.read(image_id, PAPER.view).example()
+        return folder.read(image_id, PAPER.input_format).example()
     except UnusableFile as reason:
         raise PleuraError(f"{folder.images[image_id]}: {reason}") from reason

@@ -17,7 +17,7 @@ from pleura_node.segmentation.measurement import measure
 from pleura_node.segmentation.predictor import Predictor
 from pleura_node.segmentation.quality import predict_and_judge
 from pleura_shared.errors import PleuraError, listing
-from pleura_shared.model.networks import SIDE
+from pleura_shared.model.dimensions import SIDE
 from pleura_shared.progress import track
 
 _WORST = 5
@@ -68,7 +68,7 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
 def _score_film(folder: Labelled, predictor: Predictor, image_id: str) -> _Outcome:
     labelled = list(folder.masks[image_id])
     try:
-        film = folder.read(image_id, predictor.view)
+        film = folder.read(image_id, predictor.input_format)
         labelled = list(film.masks)
         verdict = predict_and_judge(predictor, film.image)
     except BadLabel as reason:

@@ -20,6 +20,7 @@ from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import digest, own_key
 from pleura_shared.model import weights
+from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.protocol import messages as wire
 from pleura_shared.protocol import weighting as votes
@@ -139,7 +140,7 @@ def _objective(asked: Round, account: Account, masker: Masker) -> Objective:
         raise _Refuse(Code.OUTSIDE_PLAN)
     if site not in asked.sites or (asked.peers and asked.peers.get(site) != masker.public_key):
         raise _Refuse(Code.MALFORMED)
-    network = CoDAFew(len(asked.structures), len(asked.sites))
+    network = CoDAFew(Dimensions(), len(asked.structures), len(asked.sites))
     try:
         weights.assign(network.parameters(), weights.decode(asked.weights))
     except (ValueError, RuntimeError):

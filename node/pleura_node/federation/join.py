@@ -7,7 +7,6 @@ import torch
 
 from pleura_node.datasets.cohort import load_cohort
 from pleura_node.datasets.folder import LabelledFolder
-from pleura_node.datasets.patients import fold
 from pleura_node.federation.boundary import Boundary
 from pleura_node.federation.enrolment import enrol
 from pleura_node.federation.flower import Link
@@ -19,9 +18,9 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.files import private_folder
 from pleura_shared.identity import Invite, digest
 from pleura_shared.locks import exclusively
-from pleura_shared.phantom import STRUCTURES
 from pleura_shared.progress import say
-from pleura_shared.records import check_name
+from pleura_shared.records import check_name, fold
+from pleura_shared.structures import KNOWN
 
 
 def join(
@@ -48,7 +47,7 @@ def join(
     with exclusively(private_folder(home) / "node.lock", f"Another node is already running from {home}."):
         if node.has_joined:
             keep_policy(node.ledger(), site, declared, budget, cap)
-        elif missing := set(declared) - {*folder.structures, *STRUCTURES}:
+        elif missing := set(declared) - {*folder.structures, *KNOWN}:
             raise PleuraError(f"{data} has no masks for {', '.join(sorted(missing))}. Check --structures.")
         else:
             say(f"This site will tell the coordinator that it labels: {', '.join(declared) or 'nothing'}.")

@@ -11,8 +11,8 @@ from pleura_shared.errors import PleuraError
 
 Grey = NDArray[np.float32]
 Mask = NDArray[np.bool_]
-SMALLEST_SIDE = 64
-MOST_PIXELS = 100_000_000
+MIN_SIDE = 64
+MAX_PIXELS = 100_000_000
 
 
 class UnusableFile(PleuraError):
@@ -20,10 +20,10 @@ class UnusableFile(PleuraError):
 
 
 def check_size(rows: int, columns: int) -> None:
-    if min(rows, columns) < SMALLEST_SIDE:
-        raise UnusableFile(f"too small: {columns} by {rows} pixels, and the least is {SMALLEST_SIDE} a side")
-    if rows * columns > MOST_PIXELS:
-        raise UnusableFile(f"too large: {columns} by {rows} pixels, and the most is {MOST_PIXELS // 10**6} million")
+    if min(rows, columns) < MIN_SIDE:
+        raise UnusableFile(f"too small: {columns} by {rows} pixels, and the least is {MIN_SIDE} a side")
+    if rows * columns > MAX_PIXELS:
+        raise UnusableFile(f"too large: {columns} by {rows} pixels, and the most is {MAX_PIXELS // 10**6} million")
 
 
 def resample(plane: NDArray, rows: int, columns: int) -> NDArray:
@@ -33,7 +33,7 @@ def resample(plane: NDArray, rows: int, columns: int) -> NDArray:
 
 @dataclass(frozen=True)
 class Orientation:
-    """How to get from the stored grid to the upright view, where the patient's left is on the right."""
+    """How to get from the stored grid to the upright film, where the patient's left is on the right."""
 
     transpose: bool = False
     flip_rows: bool = False
@@ -56,14 +56,14 @@ class Orientation:
 
 
 @dataclass(frozen=True)
-class View:
+class InputFormat:
     """The square that a network sees. In colour, any picture is accepted, radiograph or not."""
 
     side: int = 256
     colour: bool = False
 
 
-GREY = View()
+GREY = InputFormat()
 
 
 @dataclass(frozen=True)
@@ -74,17 +74,18 @@ class Film:
     notes: tuple[str, ...] = ()
     rgb: Grey | None = None  # (3, rows, columns), of a picture that was read in colour
 
-    def small(self, view: View = GREY) -> Grey:
+    def small(self, input_format: InputFormat = GREY) -> Grey:
         """(side, side), or (3, side, side) in colour."""
-        if not view.colour:
-            return resample(self.grey, view.side, view.side)
-        return np.stack(
-            [resample(plane, view.side, view.side) for plane in ([self.grey] * 3 if self.rgb is None else self.rgb)]
-        )
+        side = input_format.side
+        if not input_format.colour:
+            return resample(self.grey, side, side)
+        channels = [self.grey] * 3 if self.rgb is None else self.rgb
+        return np.stack([resample(channel, side, side) for channel in channels])
 
-    def small_mask(self, stored: NDArray[np.bool_], view: View) -> NDArray[np.uint8]:
+    def small_mask(self, stored: NDArray[np.bool_], input_format: InputFormat) -> NDArray[np.uint8]:
         """A mask on the same square, with 255 for a pixel that is wholly inside."""
-        return resample(self.orientation.upright(stored).view(np.uint8) * np.uint8(255), view.side, view.side)
+        upright = self.orientation.upright(stored).view(np.uint8) * np.uint8(255)
+        return resample(upright, input_format.side, input_format.side)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from pleura_node.imaging.film import Grey, UnusableFile
 from pleura_node.imaging.header import text, values
 
 _SAMPLE_SIDE = 200  # statistics come from a grid of about this many pixels a side
-_LEAST_SPREAD = 0.1  # of the grey scale; a window that gives less is no use
+_MIN_SPREAD = 0.1  # of the grey scale; a window that gives less is no use
 
 
 def grey_levels(stored: NDArray[np.integer], header: Dataset) -> tuple[Grey, list[str]]:
@@ -58,7 +58,7 @@ def grey_levels(stored: NDArray[np.integer], header: Dataset) -> tuple[Grey, lis
 
 def _nearly_flat(shown: NDArray) -> bool:
     clipped = max((shown <= 0).mean(), (shown >= 1).mean())
-    return bool(np.ptp(np.percentile(shown, (2, 98))) < _LEAST_SPREAD or clipped > 0.7)
+    return bool(np.ptp(np.percentile(shown, (2, 98))) < _MIN_SPREAD or clipped > 0.7)
 
 
 def _modality(levels: NDArray, header: Dataset) -> NDArray:

@@ -11,7 +11,7 @@ from PIL import Image
 from pydicom import Dataset
 
 from pleura_node.imaging import decoding, header
-from pleura_node.imaging.film import GREY, MOST_PIXELS, Film, Orientation, UnusableFile, View, check_size
+from pleura_node.imaging.film import GREY, MAX_PIXELS, Film, InputFormat, Orientation, UnusableFile, check_size
 from pleura_node.imaging.greyscale import grey_levels
 
 Source = Path | Dataset | NDArray
@@ -27,11 +27,11 @@ _EXIF_TURNS = {
     8: Orientation(transpose=True, flip_rows=True),
 }
 
-Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module="pydicom|highdicom")  # their warnings quote header values, such as names
 
 
-def read_film(source: Source, view: View = GREY, detail: int | None = None) -> Film:
+def read_film(source: Source, input_format: InputFormat = GREY, detail: int | None = None) -> Film:
     """Raises `UnusableFile`, with the reason, for anything but a readable frontal chest.
 
     A caller that will look at no more than `detail` pixels a side may say so, which makes some files quicker to read.
@@ -40,19 +40,19 @@ def read_film(source: Source, view: View = GREY, detail: int | None = None) -> F
         if isinstance(source, Dataset):
             return _from_dataset(decoding.completed(deepcopy(source)), detail)
         if isinstance(source, np.ndarray):
-            return _from_array(source, Orientation(), view.colour)
-        return _from_file(source, view, detail)
+            return _from_array(source, Orientation(), input_format.colour)
+        return _from_file(source, input_format, detail)
     except UnusableFile:
         raise
     except Image.DecompressionBombError as error:
-        raise UnusableFile(f"its size is over the limit of {MOST_PIXELS // 10**6} million pixels") from error
+        raise UnusableFile(f"its size is over the limit of {MAX_PIXELS // 10**6} million pixels") from error
     except PermissionError as error:
         raise UnusableFile("no permission to read it") from error
     except Exception as error:  # decoders raise all kinds, and their text may quote the header
         raise UnusableFile(f"damaged or cut off, and could not be decoded ({type(error).__name__})") from error
 
 
-def _from_file(path: Path, view: View, detail: int | None) -> Film:
+def _from_file(path: Path, input_format: InputFormat, detail: int | None) -> Film:
     if not path.is_file():
         raise UnusableFile("not a file that can be read: it is missing, or a locked folder, a broken link or a device")
     with path.open("rb") as file:
@@ -67,7 +67,7 @@ def _from_file(path: Path, view: View, detail: int | None) -> Film:
         check_size(picture.height, picture.width)
         orientation = _EXIF_TURNS.get(picture.getexif().get(_EXIF_ORIENTATION, 1), Orientation())
         pixels = np.asarray(picture if picture.mode in ("L", "I", "I;16") else picture.convert("RGB"))
-    return _from_array(pixels, orientation, view.colour)
+    return _from_array(pixels, orientation, input_format.colour)
 
 
 def _from_dataset(dataset: Dataset, detail: int | None) -> Film:

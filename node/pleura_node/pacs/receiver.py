@@ -15,7 +15,7 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import digest
 
-MOST_BYTES, MOST_ASSOCIATIONS = 256 * 2**20, 32
+MAX_BYTES, MAX_ASSOCIATIONS = 256 * 2**20, 32
 _CLASSES = (
     uid.ComputedRadiographyImageStorage,
     uid.DigitalXRayImageStorageForPresentation,
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def receiving(inbox: Path, title: str, interface: str, port: int, callers: list[Caller]) -> Iterator[None]:
     entity = AE(title)
-    entity.maximum_associations, entity.maximum_pdu_size = MOST_ASSOCIATIONS, 2**20
+    entity.maximum_associations, entity.maximum_pdu_size = MAX_ASSOCIATIONS, 2**20
     entity.add_supported_context(Verification)
     for sop_class in _CLASSES:
         entity.add_supported_context(sop_class, list(dict.fromkeys(_SYNTAXES)))
@@ -60,8 +60,8 @@ def _admit(event: evt.Event, callers: list[Caller]) -> None:
 def _store(event: evt.Event, inbox: Path) -> int:
     """The name holds the UID, to find the film in the PACS, and a digest, for UIDs can repeat."""
     content = event.encoded_dataset()
-    if len(content) > MOST_BYTES:
-        log.warning("Refused a film of over %d MiB.", MOST_BYTES // 2**20)
+    if len(content) > MAX_BYTES:
+        log.warning("Refused a film of over %d MiB.", MAX_BYTES // 2**20)
         return _OUT_OF_RESOURCES
     image_uid = re.sub(r"[^0-9.]", "", str(event.file_meta.MediaStorageSOPInstanceUID)).strip(".")[:64]
     try:

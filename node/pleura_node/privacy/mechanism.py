@@ -17,13 +17,13 @@ from pleura_shared.model.weights import assign, flatten
 from pleura_shared.protocol.messages import Plan
 
 CLIPPING_BOUND = 1.0
-FEWEST_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by
+MIN_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by
 Patient = Sequence[Callable[[], Example]]  # a way to load each of their films
 log = logging.getLogger(__name__)
 
 
 def noised_count(patients: int, plan: Plan) -> int:
-    return max(FEWEST_PATIENTS, round(patients + plan.count_noise * float(randomness.normal(1))))
+    return max(MIN_PATIENTS, round(patients + plan.count_noise * float(randomness.normal(1))))
 
 
 def private_step(objective: Objective, patients: Sequence[Patient], plan: Plan, noised_patients: int) -> None:

@@ -19,8 +19,8 @@ class Findings:
     """A film's masks and measurements. Making one raises `UnusableFile` unless the film is a frontal chest."""
 
     def __init__(self, predictor: Predictor, source: Source) -> None:
-        film = read_film(source, predictor.view, detail=LONGER_SIDE)
-        verdict = predict_and_judge(predictor, film.small(predictor.view))
+        film = read_film(source, predictor.input_format, detail=LONGER_SIDE)
+        verdict = predict_and_judge(predictor, film.small(predictor.input_format))
         self._film, self._predictions = verdict.corrected(film), verdict.predictions
         self._upright = {name: found.at_size(*self._film.grey.shape) for name, found in self._predictions.items()}
         self._widths = measure(self._upright) if verdict.measurable else None

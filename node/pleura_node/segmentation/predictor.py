@@ -13,8 +13,9 @@ from torch import Tensor
 
 from pleura_node.imaging.film import GREY, Grey, resample
 from pleura_shared.device import best_device
+from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.file import Model
-from pleura_shared.model.networks import SIDE, resize
+from pleura_shared.model.networks import resize
 
 _PARTS = {"lungs": 2, "heart": 1}  # other structures keep all of their parts
 _SURE = 4.0  # a logit
@@ -63,10 +64,10 @@ class Predictor:
             from pleura_node.tvgtanet.network import Branch  # only such a model needs the frozen networks
 
             self._logits = branch = Branch.restore(model)
-            self.view = branch.preset.view
+            self.input_format = branch.preset.input_format
         else:
-            self._network, self.view = model.network.to(best_device()), GREY
-            self._original = model.original.to(best_device()) if model.original else None
+            self.input_format = GREY
+            self._networks = [model.network_for(name).to(best_device()) for name in self.card.structures]
             self._logits = self._compact_logits
 
     @classmethod
@@ -74,7 +75,7 @@ class Predictor:
         return cls(Model.load(path))
 
     def __call__(self, image: Grey) -> dict[str, Prediction]:
-        """`image` is a film's `small(self.view)`."""
+        """`image` is a film's `small(self.input_format)`."""
         return self._tidied(self._planes(image))
 
     def refined(self, image: Grey, found: dict[str, Prediction]) -> dict[str, Prediction]:
@@ -95,8 +96,5 @@ class Predictor:
         return {name: tidy(name, plane) for name, plane in zip(self.card.structures, planes, strict=True)}
 
     def _compact_logits(self, film: Tensor) -> Tensor:
-        logits = self._network(film)
-        if self._original:
-            kept = [name in self.card.unadapted for name in self.card.structures]
-            logits[:, kept] = self._original(film)[:, kept]
-        return resize(logits, SIDE)[0]
+        logits = {network: network(film)[0] for network in set(self._networks)}
+        return resize(torch.stack([logits[network][i] for i, network in enumerate(self._networks)])[None], SIDE)[0]

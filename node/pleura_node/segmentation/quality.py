@@ -14,7 +14,7 @@ from pleura_node.segmentation.predictor import Prediction, Predictor
 _SURE = {"lungs": 0.95, "heart": 0.9}
 _LIKELY = {"lungs": 0.9, "heart": 0.85}
 _NO_CHEST = 0.6
-_LEAST_CONTRAST, _NO_CONTRAST = 0.42, 0.2  # ordinary films have about 0.7
+_MIN_CONTRAST, _NO_CONTRAST = 0.42, 0.2  # ordinary films have about 0.7
 _MIRROR_GAIN, _CORRECTION_GAIN = 0.01, 0.04
 _ONE_LUNG = "one lung is missing or much smaller than the other"
 _LUNG_SIZE = "the lungs have an unlikely size"
@@ -126,7 +126,7 @@ def _doubts(image: Grey, found: dict[str, Prediction], sure: dict[str, float]) -
         doubts.append(_ONE_LUNG)
     elif not 0.08 < lungs.mean() < 0.65:
         doubts.append(_LUNG_SIZE)
-    if _contrast(image, found) < _LEAST_CONTRAST:
+    if _contrast(image, found) < _MIN_CONTRAST:
         doubts.append(_OPAQUE)
     chest, cardiac = Span.of(lungs), Span.of(heart)
     if not 0.25 < cardiac.width / chest.width < 0.8:

@@ -1,7 +1,7 @@
 """CoDA-Few's three losses for one patient, as one gradient.
 
 The paper takes a step for each loss, on batches from two sites. Here the other site is present only as its
-`SiteLook`, and the losses share one step, so a patient is clipped and noised once.
+`SiteStyle`, and the losses share one step, so a patient is clipped and noised once.
 """
 
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
-from pleura_shared.model.losses import discriminator_loss, look_loss, supervised_loss
+from pleura_shared.model.losses import discriminator_loss, site_style_loss, supervised_loss
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.weights import flatten
+from pleura_shared.structures import structure
 
-SCARCE = 2.0  # the weight of a structure other than the lungs, for fewer sites label it
 TRANSLATED = 0.5
 RECONSTRUCTION = 1.0
 ADVERSARIAL = 0.005  # a discriminator trained under noise is a weak teacher
@@ -38,13 +38,15 @@ class Objective:
     def __init__(self, network: CoDAFew, structures: tuple[str, ...], site: int, *, translating: bool) -> None:
         self.network, self.structures, self.site, self.translating = network, structures, site, translating
         self.others = [other for other in range(len(network.looks)) if other != site] or [site]
-        self._weights = torch.tensor([1.0 if name == "lungs" else SCARCE for name in structures])
-        look = network.look(site)
+        self._weights = torch.tensor([structure(name).loss_weight for name in structures])
+        look = network.site_style(site)
         segmentation = _parameters(network.content, network.segmenter, network.heads)
         self._generating = [Group(segmentation, 0.7 if translating else 0.94, threshold=0.1, rate=0.25)]
         self._judging = [Group([look.style], 0.06, threshold=0.6, rate=0.12)]
         if translating:
-            judges = _parameters(network.discriminator, *(network.look(i).head for i in range(len(network.looks))))
+            judges = _parameters(
+                network.discriminator, *(network.site_style(i).head for i in range(len(network.looks)))
+            )
             self._generating += [Group(_parameters(network.style, network.decoder), 0.18, threshold=0.5, rate=0.02)]
             self._judging += [
                 Group(judges, 0.02, threshold=1.0, rate=0.01),
@@ -60,34 +62,34 @@ class Objective:
     def losses(self, example: Example, seed: int) -> tuple[Tensor, Tensor]:
         """What the generator and segmenter minimise, and what the discriminator and this site's look do."""
         network, here, there = self.network, self.site, self.others[seed % len(self.others)]
-        device = network.look(here).style.device
+        device = network.site_style(here).style.device
         planes, weights = (
             example.planes(self.structures),
             (example.labelled(self.structures) * self._weights).to(device),
         )
-        plain, varied = planes[None].to(device), augment(planes, seed)[None].to(device)
+        plain, varied = (network.at_own_size(one[None].to(device)) for one in (planes, augment(planes, seed)))
         film = plain[:, :1]
 
         style, real_feature = network.style(film), network.discriminator(film).detach().mean((2, 3))
         supervised = supervised_loss(network(varied[:, :1]), varied[:, 1:], weights, robust=True)
-        own_look = look_loss(network, here, style, real_feature)
+        own_style = site_style_loss(network, here, style, real_feature)
         if not self.translating:
-            return supervised, own_look
+            return supervised, own_style
 
         with torch.no_grad():  # the encoder's share of the clipping bound is kept for segmentation
             content = network.content(film).repeat(2, 1, 1, 1)
-        drawn = network.decoder(content, torch.cat([style, network.look(there).style[None]]))
+        drawn = network.decoder(content, torch.cat([style, network.site_style(there).style[None]]))
         rebuilt, translated = drawn.split(1)
         features = network.discriminator(drawn)
-        scores = network.look(here).head(features[:1]) + network.look(there).head(features[1:])
-        wanted = torch.cat([real_feature, network.look(there).mean_feature[None]])
+        scores = network.site_style(here).head(features[:1]) + network.site_style(there).head(features[1:])
+        wanted = torch.cat([real_feature, network.site_style(there).mean_feature[None]])
         generator = (
             TRANSLATED * supervised_loss(network(translated), plain[:, 1:], weights, robust=True)
             + RECONSTRUCTION * (rebuilt - film).abs().mean()
             - ADVERSARIAL * scores.mean() / 2
             + FEATURE_MATCHING * (features.mean((2, 3)) - wanted).abs().mean(1).sum()
         )
-        return supervised + generator, discriminator_loss(network, film, here, translated, there) + own_look
+        return supervised + generator, discriminator_loss(network, film, here, translated, there) + own_style
 
 
 def _parameters(*modules: nn.Module) -> list[nn.Parameter]:

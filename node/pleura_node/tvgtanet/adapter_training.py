@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvision.transforms.functional import affine
 
 from pleura_node.training.example import Example
-from pleura_node.tvgtanet import backbones as frozen
+from pleura_node.tvgtanet import backbones
 from pleura_node.tvgtanet.adapter import Adapter, make_adapters
 from pleura_node.tvgtanet.losses import VIEWS, Level, level_loss
 from pleura_shared.device import best_device
@@ -58,9 +58,9 @@ def _levels(films: Films, pseudo_labels: Tensor, shears: list[list[float]]) -> l
     def channels_last(maps: Tensor) -> Tensor:
         return maps.permute(0, 2, 3, 1).contiguous()
 
-    images, sheared_masks = frozen.standardise(films.images), views(films.masks)
+    images, sheared_masks = backbones.standardise(films.images), views(films.masks)
     levels = []
-    for plain, b in zip(frozen.backbone_levels(images), frozen.backbone_levels(views(images)), strict=True):
+    for plain, b in zip(backbones.backbone_levels(images), backbones.backbone_levels(views(images)), strict=True):
         shrink = partial(resize, size=plain.shape[-1])
         features = channels_last(plain), channels_last(views(plain)), channels_last(b)
         targets = shrink(pseudo_labels), shrink(films.masks), shrink(sheared_masks)

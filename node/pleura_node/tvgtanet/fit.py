@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pleura_node.datasets.patients import fold
 from pleura_node.metrics import jaccard
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet.adapter_training import Films, fit_adapters
@@ -17,6 +16,7 @@ from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.card import Recipe
 from pleura_shared.progress import say, track
+from pleura_shared.records import fold
 
 SUPPORTS, QUERIES = 5, 2
 _PROMPTS = {"lungs": ["left lung", "lungs", "lung fields"], "heart": ["heart", "cardiac silhouette"]}

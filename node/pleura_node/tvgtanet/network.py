@@ -7,7 +7,7 @@ from skimage.filters import threshold_otsu
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pleura_node.tvgtanet import backbones as frozen
+from pleura_node.tvgtanet import backbones
 from pleura_node.tvgtanet.adapter import WIDTH, Adapter, make_adapters
 from pleura_node.tvgtanet.adapter_training import Films
 from pleura_node.tvgtanet.crf import refine
@@ -59,13 +59,13 @@ class Branch(nn.Module):
             branch.load_state_dict(model.branch)
         except (KeyError, RuntimeError) as error:
             raise PleuraError("The adapted model is damaged: its adapters do not fit.") from error
-        frozen.resnet()  # so that a failed download stops the job at its start
+        backbones.resnet()  # so that a failed download stops the job at its start
         return branch.to(best_device())
 
     @torch.no_grad()
     def take_supports(self, supports: Films) -> None:
         planes = torch.cat([supports.masks, supports.labelled[..., None, None].expand_as(supports.masks)], 1)
-        levels = frozen.backbone_levels(frozen.standardise(supports.images))
+        levels = backbones.backbone_levels(backbones.standardise(supports.images))
         for matcher, features in zip(self._matchers, levels, strict=True):
             matcher.keys = matcher.adapter(features.permute(0, 2, 3, 1)).flatten(0, 2)
             matcher.values = resize(planes, features.shape[-1]).permute(0, 2, 3, 1).flatten(0, 2)
@@ -73,7 +73,7 @@ class Branch(nn.Module):
     @torch.no_grad()
     def forward(self, image: Tensor) -> Tensor:
         """(1, channels, side, side) to (structures, side, side) logits."""
-        levels = frozen.backbone_levels(frozen.standardise(image))
+        levels = backbones.backbone_levels(backbones.standardise(image))
         finest = levels[0].shape[-1]
         maps = [resize(matcher(level), finest) for matcher, level in zip(self._matchers, levels, strict=True)]
         attention, classifier = resize(torch.stack(maps).mean(0), image.shape[-1])

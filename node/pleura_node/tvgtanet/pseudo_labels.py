@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms.functional import normalize
 
-from pleura_node.tvgtanet import backbones as frozen
+from pleura_node.tvgtanet import backbones
 from pleura_shared.model.networks import resize
-from pleura_shared.phantom import STRUCTURES
+from pleura_shared.structures import KNOWN
 
 _TEMPLATE = "a clean origami {}."  # the authors' own
 _BACKGROUND = ("non-X-ray irradiated area", "X-ray exposure area of the body outside the thoracic cavity")
@@ -23,8 +23,8 @@ class PseudoLabeller:
         """A prompt competes with the authors' backgrounds for a chest, and otherwise with its own negation."""
         import open_clip  # slow, and a stored model seldom needs it
 
-        self._clip, self._side = frozen.load_clip(), side
-        in_chest = set(structures) & set(STRUCTURES)
+        self._clip, self._side = backbones.load_clip(), side
+        in_chest = set(structures) & set(KNOWN)
         rivals = [[prompt, *(_BACKGROUND if in_chest else [f"non {prompt}"])] for prompt in prompts]
         texts = list(dict.fromkeys(text for own in rivals for text in own))
         tokens = open_clip.tokenize([_TEMPLATE.format(text) for text in texts]).to(self._clip.logit_scale.device)

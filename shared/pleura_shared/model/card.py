@@ -3,14 +3,16 @@
 from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from safetensors import SafetensorError, safe_open
 
 from pleura_shared import __version__
 from pleura_shared.errors import PleuraError
+from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.records import Name, Record, RunId, Stored
+from pleura_shared.structures import DEFAULT, structure
 
 STARTING_WEIGHTS = Path(str(files("pleura_shared") / "data" / "starting.safetensors"))
 METADATA_KEY = "pleura"
@@ -36,16 +38,43 @@ class Recipe(Record):
 
 
 class Card(Stored):
+    """The defaults of the fields that version 1 lacks are true of every model of that version."""
+
+    format_version: int = 2
     architecture: Literal["coda-few-compact", "tvgtanet"] = "coda-few-compact"
+    dimensions: Dimensions = Dimensions()
+    licence: str = "Apache-2.0"  # an SPDX expression; a model has that of the one that it started from
     kind: Literal["starting", "federated", "adapted"]
     structures: tuple[Name, ...] = Field(min_length=1, max_length=64)
     sites: tuple[Name, ...] = Field(max_length=1024)
     privacy: tuple[Spend, ...] = ()
     origin: tuple[str, ...]  # one sentence for each stage of training
-    unadapted: tuple[Name, ...] = ()  # structures that had no label, so the original network still draws them
+    labelled: tuple[Name, ...] = ()  # structures that a site labelled, at any stage
+    unadapted: tuple[Name, ...] = ()  # structures that had no label, so an earlier stage's network still draws them
+    networks_back: dict[Name, Annotated[int, Field(ge=1, le=64)]] = Field(default_factory=dict)  # which; else 1
     recipe: Recipe | None = None  # of a model that is TVGTANet alone
     written_by: str = f"pleura {__version__}"
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+
+    @model_validator(mode="after")
+    def _name_own_structures(self) -> Self:
+        if not {*self.labelled, *self.unadapted, *self.networks_back} <= set(self.structures):
+            raise ValueError("it refers to a structure that it lacks")
+        return self
+
+    @property
+    def default_structures(self) -> tuple[str, ...]:
+        """Those that are drawn unasked. Version 1 had no others."""
+        if self.format_version == 1:
+            return self.structures
+        return tuple(name for name in self.structures if name in (*DEFAULT, *self.labelled))
+
+    def network_of(self, name: str) -> int:
+        """0 if the model's own network draws the structure, and otherwise how many networks back its own is."""
+        return self.networks_back.get(name, 1) if name in self.unadapted else 0
+
+    def unmeasured(self) -> tuple[str, ...]:
+        return tuple(name for name in self.structures if not structure(name).measured and name not in self.labelled)
 
     def totals(self) -> dict[str, tuple[float, float]]:
         """Each site's ε and δ, summed over every run that went into the model."""
@@ -66,10 +95,16 @@ class Card(Stored):
         return lines or ["Trained on phantoms alone: no patient data."]
 
     def in_words(self, signer: str | None) -> list[str]:
+        network = f"Network: widths {', '.join(map(str, self.dimensions.widths))}, on {self.dimensions.side} px"
+        unmeasured = f"Unmeasured, for they have met no real labels: {', '.join(self.unmeasured())}"
         return [
             f"{self.kind.capitalize()} model ({self.architecture}, format {self.format_version}), "
             f"written by {self.written_by} on {self.created:%Y-%m-%d}.",
+            f"Licence: {self.licence}",
+            *([] if self.recipe else [network]),
             f"Structures: {', '.join(self.structures)}",
+            f"Drawn by default: {', '.join(self.default_structures)}",
+            *([unmeasured] if self.unmeasured() else []),
             f"Sites: {', '.join(self.sites) or 'none'}",
             "Origin:",
             *(f"  {stage}" for stage in self.origin),

@@ -1,8 +1,9 @@
 """The model file: one safetensors file that holds a network's weights and its card."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import safetensors.torch
 from torch import Tensor
@@ -10,11 +11,12 @@ from torch import Tensor
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import PrivateKey
-from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, Card, read_card
+from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, Card, Spend, read_card
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.signature import SIGNATURE_KEY, read_signer, signature_on
+from pleura_shared.structures import DEFAULT
 
-_ORIGINAL = "original."
+_ORIGINAL = "original."  # once before a tensor's name for each network back
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Model:
     card: Card
     compact: CoDAFew | None
     branch: dict[str, Tensor] = field(default_factory=dict)  # TVGTANet's adapters and supports, if it stands alone
-    original: CoDAFew | None = None  # for the card's unadapted structures
+    originals: tuple[CoDAFew, ...] = ()  # for the card's unadapted structures, the latest first
 
     @property
     def network(self) -> CoDAFew:
@@ -42,30 +44,74 @@ class Model:
             raise PleuraError(f"{path} is damaged: some of its weights are not numbers.")
         if card.recipe:
             return cls(card, None, tensors)
-        network = CoDAFew(len(card.structures), len(card.sites))
-        original = CoDAFew(len(card.structures), len(card.sites)) if card.unadapted else None
+        count = 1 + max(map(card.network_of, card.structures))
+        networks = [CoDAFew(card.dimensions, len(card.structures), len(card.sites)) for _ in range(count)]
         try:
-            if original:
-                names = [name for name in tensors if name.startswith(_ORIGINAL)]
-                original.load_state_dict({name.removeprefix(_ORIGINAL): tensors.pop(name) for name in names})
-            network.load_state_dict(tensors)
+            for back in reversed(range(count)):
+                prefix = _ORIGINAL * back
+                names = [name for name in tensors if name.startswith(prefix)]
+                networks[back].load_state_dict({name.removeprefix(prefix): tensors.pop(name) for name in names})
         except RuntimeError as error:
             raise PleuraError(f"{path} is damaged: its weights do not fit its architecture.") from error
-        return cls(card, network, original=original)
+        return cls(card, networks[0], originals=tuple(networks[1:]))
 
-    def grown(self, structures: tuple[str, ...], sites: tuple[str, ...]) -> CoDAFew:
-        """A copy of the network, with a fresh head for each added structure and a borrowed look for each new site."""
-        network = CoDAFew(len(structures), len(sites))
-        shared = {name: weight for name, weight in self.network.state_dict().items() if not name.startswith("looks.")}
-        network.load_state_dict(network.state_dict() | shared)
+    def network_for(self, structure: str) -> CoDAFew:
+        return (self.network, *self.originals)[self.card.network_of(structure)]
+
+    def grown(self, structures: tuple[str, ...], sites: tuple[str, ...], source: CoDAFew | None = None) -> CoDAFew:
+        """A copy of the network, with a fresh head for each added structure and a borrowed style for each new site."""
+        source = source or self.network
+        network = CoDAFew(self.card.dimensions, len(structures), len(sites))
+        wanted = network.state_dict()
+        shared = {
+            name: weight
+            for name, weight in source.state_dict().items()
+            if name in wanted and not name.startswith("looks.")
+        }
+        network.load_state_dict(wanted | shared)
         for index, site in enumerate(sites):
-            source = self.card.sites.index(site) if site in self.card.sites else 0
-            network.look(index).load_state_dict(self.network.look(source).state_dict())
+            lender = self.card.sites.index(site) if site in self.card.sites else 0
+            network.site_style(index).load_state_dict(source.site_style(lender).state_dict())
         return network
 
+    def succeeded_by(
+        self,
+        network: CoDAFew,
+        kind: Literal["federated", "adapted"],
+        origin: str,
+        *,
+        structures: tuple[str, ...],
+        sites: tuple[str, ...],
+        labelled: Collection[str],
+        taught: Collection[str] = (),
+        spends: Collection[Spend] = (),
+    ) -> "Model":
+        """The model that training made of this one. `network` was `grown` to these structures and sites.
+
+        Training on one structure shifts the others, and no label is there to show it. So a structure that was neither
+        labelled, nor `taught` by another model, keeps the network that drew it before.
+        """
+        kept = {name: self.network_for(name) for name in self.card.structures if name not in (*labelled, *taught)}
+        originals = list(dict.fromkeys(kept.values()))
+        earlier = set(self.card.labelled) | (set(self.card.default_structures) - set(DEFAULT))
+        card = Card(
+            kind=kind,
+            dimensions=self.card.dimensions,
+            licence=self.card.licence,
+            structures=structures,
+            sites=sites,
+            privacy=(*self.card.privacy, *spends),
+            origin=(*self.card.origin, origin),
+            labelled=tuple(name for name in structures if name in labelled or name in earlier),
+            unadapted=tuple(kept),
+            networks_back={name: 1 + originals.index(one) for name, one in kept.items()},
+        )
+        return Model(card, network, originals=tuple(self.grown(structures, sites, one) for one in originals))
+
     def to_bytes(self, signer: PrivateKey | None = None) -> bytes:
-        tensors = self.compact.state_dict() if self.compact else self.branch
-        tensors = tensors | (self.original.state_dict(prefix=_ORIGINAL) if self.original else {})
+        tensors = dict(self.compact.state_dict() if self.compact else self.branch)
+        for back, original in enumerate(self.originals, 1):
+            tensors |= original.state_dict(prefix=_ORIGINAL * back)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         metadata = {METADATA_KEY: self.card.model_dump_json()}
         if signer:

@@ -28,17 +28,16 @@ def supervised_loss(logits: Tensor, masks: Tensor, weights: Tensor | float = 1.0
 def discriminator_loss(network: CoDAFew, real: Tensor, real_site: int, fake: Tensor, fake_site: int) -> Tensor:
     """The hinge loss, with a penalty on the score's gradient at real images (Mescheder et al., ICML 2018)."""
     real = real.detach().requires_grad_()
-    real_scores = network.look(real_site).head(network.discriminator(real))
-    fake_scores = network.look(fake_site).head(network.discriminator(fake.detach()))
+    real_scores = network.site_style(real_site).head(network.discriminator(real))
+    fake_scores = network.site_style(fake_site).head(network.discriminator(fake.detach()))
     (slope,) = torch.autograd.grad(real_scores.mean(), real, create_graph=True)
     hinge = functional.relu(1 - real_scores).mean() + functional.relu(1 + fake_scores).mean()
     return hinge + GRADIENT_PENALTY * slope.square().sum() / len(real)
 
 
-def look_loss(network: CoDAFew, site: int, style: Tensor, mean_feature: Tensor) -> Tensor:
+def site_style_loss(network: CoDAFew, site: int, style: Tensor, mean_feature: Tensor) -> Tensor:
     """Draws a site's style code and mean discriminator feature towards those of its films."""
-    look = network.look(site)
-    distance = (look.style - style.detach()).square().sum(1) + (look.mean_feature - mean_feature.detach()).square().sum(
-        1
-    )
-    return distance.mean()
+    own = network.site_style(site)
+    style_distance = (own.style - style.detach()).square().sum(1)
+    feature_distance = (own.mean_feature - mean_feature.detach()).square().sum(1)
+    return (style_distance + feature_distance).mean()

@@ -40,7 +40,7 @@ def pose(chest: Chest, rng: np.random.Generator, side: int = 256) -> Chest:
 
 @dataclass(frozen=True)
 class Scanner:
-    """One machine's look."""
+    """One machine's style."""
 
     midpoint: float = 0.75  # the attenuation that comes out mid-grey
     contrast: float = 4.0

@@ -9,14 +9,14 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 from pleura_shared.errors import PleuraError
 from pleura_shared.protocol.messages import DELTA, Plan
 
-_LEAST_NOISE = 0.3  # below it ε is in the hundreds, and the PRV accountant's grid outgrows memory
+_MIN_NOISE = 0.3  # below it ε is in the hundreds, and the PRV accountant's grid outgrows memory
 _HOPELESS = 100.0
 
 
 @lru_cache(64)
 def epsilon_of(plan: Plan) -> float:
     """An upper bound on ε at δ = 1e-5, for the noised count and every round together."""
-    if min(plan.noise_multiplier, plan.count_noise) < _LEAST_NOISE:
+    if min(plan.noise_multiplier, plan.count_noise) < _MIN_NOISE:
         return math.inf
     rough, exact = RDPAccountant(), PRVAccountant()
     rough.history = exact.history = [(plan.count_noise, 1.0, 1), (plan.noise_multiplier, plan.sample_rate, plan.rounds)]

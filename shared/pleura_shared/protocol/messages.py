@@ -11,15 +11,15 @@ DELTA = 1e-5  # of one run, at every site
 ROUNDS = 24  # unless the coordinator asks for another number
 PROTOCOL, PROTOCOL_HEADER = 2, "pleura-protocol"  # both sides must have the same
 HEADERS = {PROTOCOL_HEADER: str(PROTOCOL)}
-FEWEST_PEERS = 3  # in a masked sum; with two, each could work out the other's part
+MIN_PEERS = 3  # in a masked sum; with two, each could work out the other's part
 MAX_BODY_BYTES = 16 * 2**20
 Structures = Annotated[tuple[Name, ...], Field(max_length=64)]
 Key = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
 def _enough(peers: dict[str, bytes]) -> dict[str, bytes]:
-    if peers and len(set(peers.values())) < max(FEWEST_PEERS, len(peers)):
-        raise ValueError(f"masking takes {FEWEST_PEERS} sites or more, each with its own key")
+    if peers and len(set(peers.values())) < max(MIN_PEERS, len(peers)):
+        raise ValueError(f"masking takes {MIN_PEERS} sites or more, each with its own key")
     return peers
 
 

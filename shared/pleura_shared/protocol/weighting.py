@@ -23,11 +23,12 @@ def trained_by(network: CoDAFew, site: int, structures: Sequence[str], labelled:
     """A look belongs to its site, and a structure's head to the sites that label it."""
     unlabelled = tuple(f"heads.{i}." for i, name in enumerate(structures) if name not in labelled)
     return selection(
-        network, lambda name: name.startswith(f"looks.{site}.") if is_look(name) else not name.startswith(unlabelled)
+        network,
+        lambda name: name.startswith(f"looks.{site}.") if is_site_style(name) else not name.startswith(unlabelled),
     )
 
 
-def is_look(name: str) -> bool:
+def is_site_style(name: str) -> bool:
     return name.endswith((".style", ".mean_feature"))
 
 
