@@ -73,6 +73,7 @@ class Film:
     header: Dataset | None = None  # without its pixels
     notes: tuple[str, ...] = ()
     rgb: Grey | None = None  # (3, rows, columns), of a picture that was read in colour
+    doubts: tuple[str, ...] = ()  # reasons for a person to look, such as a tag that the image contradicts
 
     def small(self, input_format: InputFormat = GREY) -> Grey:
         """(side, side), or (3, side, side) in colour."""
