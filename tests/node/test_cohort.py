@@ -93,7 +93,7 @@ def test_a_results_folder_left_inside_does_not_label_anything(site):
     for out in (site / "results", site / "images" / "results"):
         segment_folder(site / "images", out)
     folder = LabelledFolder(site)
-    assert (folder.structures, len(folder.images), folder.orphans) == (("lungs",), 6, [])
+    assert (folder.labelled_structures, len(folder.images), folder.orphans) == (("lungs",), 6, [])
 
 
 def test_one_film_under_two_patients_is_reported_and_not_merged(site):

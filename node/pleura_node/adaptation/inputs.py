@@ -64,7 +64,7 @@ def _read_labelled(labelled: Labelled, input_format: InputFormat) -> tuple[list[
 def _strays(folder: LabelledFolder) -> list[str]:
     masks = [path.relative_to(folder.root) for path in folder.orphans if path.name.lower().endswith(MASK_SUFFIXES)]
     problems = [f"{path}: no film has its name" for path in masks]
-    if folder.orphans and not folder.structures:
+    if folder.orphans and not folder.labelled_structures:
         problems += ["no mask was found: that of images/a.dcm is lungs/a.png, lungs/a.nrrd or lungs/a.nii.gz"]
     return problems
 

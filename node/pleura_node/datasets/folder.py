@@ -1,6 +1,7 @@
 """The layout of a labelled folder: `images/`, a folder of masks for each structure, and `patients.csv`."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pleura_node.datasets.masks import BadLabel, mask_id, read_mask, read_seg, seg_index
+from pleura_node.datasets.names import structure_name, structures_named
 from pleura_node.datasets.patients import read_patients
 from pleura_node.imaging import header
 from pleura_node.imaging.discovery import find_files, without_suffix
@@ -17,7 +19,7 @@ from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import is_results_folder
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
-from pleura_shared.records import check_name, fold
+from pleura_shared.records import fold
 from pleura_shared.structures import KNOWN
 
 
@@ -41,7 +43,12 @@ class LabelledFilm:
 
 
 class LabelledFolder:
-    def __init__(self, root: Path) -> None:
+    """`structures` is what the operator declares: the list given, or else the names of the mask folders.
+
+    No patient's files can change it, so it may leave the site. `labelled_structures` may not.
+    """
+
+    def __init__(self, root: Path, structures: Iterable[str] | None = None) -> None:
         if not root.is_dir():
             raise PleuraError(f"{root} is not a folder.")
         self.root = root
@@ -49,13 +56,16 @@ class LabelledFolder:
         self.masks: dict[str, dict[str, Path]] = defaultdict(dict)  # by image id, then structure
         self.segs: dict[str, list[Path]] = defaultdict(list)  # by the UID of the image that they label
         self.orphans: list[Path] = []  # masks without a film
-        self._structures: set[str] = set()
+        self._labelled: set[str] = set()
         self._by_folded_id: dict[str, list[str]] = defaultdict(list)
 
         children = [child for child in sorted(root.iterdir()) if not _is_litter(child)]
         images = next((child for child in children if fold(child.name) == "images" and child.is_dir()), None)
         if images is None:
             raise PleuraError(f"{root} has no images/ folder. Put the films there, and masks in lungs/ or heart/.")
+        named = structures_named([child.name for child in children if child.is_dir()])
+        self.structures = tuple(sorted(named if structures is None else set(map(structure_name, structures))))
+        self._wanted = {*self.structures, *(KNOWN if structures is None else ())}  # a SEG needs no folder
         self._table = next((child for child in children if fold(child.name) == "patients.csv"), None)
         for path in find_files(images, skip=_is_litter):
             if not self._add_seg(path):
@@ -67,13 +77,14 @@ class LabelledFolder:
             raise PleuraError(f"{images} holds no films.")
 
     @property
-    def structures(self) -> tuple[str, ...]:
-        return tuple(sorted(self._structures))
+    def labelled_structures(self) -> tuple[str, ...]:
+        """Those for which some film has a label. If no list was given, SEGs may add some that were not declared."""
+        return tuple(sorted(self._labelled))
 
     def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
         """Raises `UnusableFile` if the film or one of its labels is bad."""
         film = read_film(self.images[image_id], input_format)
-        masks = {name: mask for name, mask in self._seg_masks(film).items() if name in self._structures}
+        masks = {name: mask for name, mask in self._seg_masks(film).items() if name in self._wanted}
         masks |= {name: read_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
         return LabelledFilm.of(image_id, film, masks, input_format)
 
@@ -99,7 +110,7 @@ class LabelledFolder:
             return False
         for image_uid in index[0]:
             self.segs[image_uid].append(path)
-        self._structures |= index[1] & set(KNOWN)  # other labels are free text, and could name a patient
+        self._labelled |= index[1] & self._wanted
         return True
 
     def _add_labels(self, child: Path) -> None:
@@ -109,10 +120,11 @@ class LabelledFolder:
             if not (image_id := self._find(mask_id(path.relative_to(child).as_posix()))):
                 self.orphans.append(path)
                 continue
-            structure = check_name(fold(child.name), "structure")
+            if (structure := fold(child.name)) not in self.structures:
+                continue
             if (other := self.masks[image_id].setdefault(structure, path)) != path:
                 raise PleuraError(f"{other} and {path} label the same film. Keep one.")
-            self._structures.add(structure)
+            self._labelled.add(structure)
 
     def _find(self, name: str) -> str | None:
         alike = self._by_folded_id.get(fold(name), [])

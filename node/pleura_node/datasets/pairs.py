@@ -24,7 +24,7 @@ class LabelledPairs:
         for place, (film, masks) in enumerate(pairs):
             self.images[str(place)] = film
             self.masks[str(place)] = {check_name(fold(name), "structure"): mask for name, mask in masks.items()}
-        self.structures = tuple(sorted({name for masks in self.masks.values() for name in masks}))
+        self.labelled_structures = tuple(sorted({name for masks in self.masks.values() for name in masks}))
 
     def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
         film = read_film(self.images[image_id], input_format)

@@ -24,7 +24,7 @@ def run_episodes(
 ) -> dict[str, Any]:
     """IoU runs from 0 to 100. It is pooled over each structure's episodes at 400 px, with no tidying of masks."""
     folders = [LabelledFolder(path) for path in labelled]
-    structures = tuple(sorted({name for folder in folders for name in folder.structures}))
+    structures = tuple(sorted({name for folder in folders for name in folder.labelled_structures}))
     if not structures or not 1 <= shots <= SUPPORTS:
         raise PleuraError(f"Episodes need masks in the folders, and from 1 to {SUPPORTS} shots.")
     torch.manual_seed(seed)

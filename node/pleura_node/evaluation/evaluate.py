@@ -35,7 +35,7 @@ class _Outcome:
 def evaluate(labelled: Path | Iterable[Pair], model: Path | None = None) -> dict[str, Any]:
     """Jaccard and Dice run from 0 to 100. A labelled film that gets no mask is a miss, and scores 0."""
     folder, predictor = open_labelled(labelled), Predictor.load(model)
-    structures = [name for name in predictor.card.structures if name in folder.structures]
+    structures = [name for name in predictor.card.structures if name in folder.labelled_structures]
     if not structures:
         raise PleuraError(f"There are no masks for the model's structures: {', '.join(predictor.card.structures)}.")
     work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
