@@ -5,15 +5,17 @@ import pkgutil
 import resource
 import signal
 import socket
+import tempfile
 import threading
 import time
 from contextlib import suppress
 from functools import partial
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import latest_run
+from pleura_node.datasets.cache import FilmCache
 from pleura_shared.identity import Invite
 from pleura_shared.phantom import Scanner
 from processes import free_port
@@ -24,26 +26,27 @@ NODE_STAGES = [
     ("before", "pleura_node.federation.boundary:Boundary._round"),
     ("before", "pleura_node.federation.boundary:private_step"),
     ("after", "pleura_node.federation.boundary:private_step"),
-    ("after", "pleura_node.privacy.ledger:Book.keep_update"),
+    ("after", "pleura_node.privacy.ledger:Transaction.keep_update"),
     ("before", "pleura_node.privacy.ledger:_write_witness"),
     ("after", "pleura_node.federation.boundary:Boundary._round"),
     ("before", "pleura_node.federation.flower:push_objects"),
     ("after", "pleura_node.federation.flower:push_objects"),
-    ("after", "pleura_shared.protocol.secure_aggregation:Masker.open"),
+    ("after", "pleura_shared.protocol.secure_aggregation:Pads.open"),
+    ("before", "pleura_node.federation.boundary:Boundary._delivery"),
 ]
 COORDINATOR_STAGES = [
     ("after", "pleura_coordinator.transport.flower:FleetGrid.send"),
-    ("after", "pleura_coordinator.training.rounds:Rounds._fault"),
-    ("before", "pleura_coordinator.state.runs:RunFolder.write_sealed"),
-    ("after", "pleura_coordinator.state.runs:RunFolder.write_sealed"),
-    ("after", "pleura_coordinator.training.rounds:Rounds._seed"),
+    ("after", "pleura_coordinator.training.rounds:Rounds._record_spending"),
+    ("before", "pleura_coordinator.state.runs:RunFolder.write_padded_sum"),
+    ("after", "pleura_coordinator.state.runs:RunFolder.write_padded_sum"),
+    ("after", "pleura_coordinator.training.secure_sum:SecureSum._seed"),
     ("after", "pleura_coordinator.training.aggregation:Aggregator.save"),
     ("before", "pleura_coordinator.state.runs:RunFolder.keep_only_checkpoint"),
     ("before", "pleura_coordinator.training.aggregation:Aggregator.model"),
     ("before", "pleura_coordinator.state.runs:RunFolder.mark_delivered"),
 ]
 _QUICKER = {
-    "pleura.cli.node:in_a_hurry": lambda: True,
+    "pleura.cli.node:skips_reply_timing": lambda: True,
     "pleura_coordinator.training.active_run:GRACE_SECONDS": 2,
     "pleura_coordinator.serve:DISK_RETRY_SECONDS": 0.3,
     "pleura_node.federation.flower:RETRY_SECONDS": 0.2,
@@ -82,6 +85,20 @@ def prepare(armed):
 
     for name in {name for _, name in NODE_STAGES + COORDINATOR_STAGES}:
         _replace(name, watched(name, pkgutil.resolve_name(name)))
+
+
+def read_films_slowly():
+    def get(cache, image_id, real=FilmCache.get):
+        film = real(cache, image_id)
+        time.sleep(1)
+        return film
+
+    FilmCache.get = get
+
+
+def forget_the_temporary_folder():
+    """So that TMPDIR counts in a forked process."""
+    tempfile.tempdir = None
 
 
 class Relay:
@@ -138,9 +155,9 @@ class Federation:
         structures = ("lungs",) if self.relays else ("heart", "lungs")
         first = 10 * len(self.relays)
         data = PhantomSite(Scanner(), structures, side=128).write(self.root / f"{site} films", range(first, first + 3))
-        self.relays[site], invite = Relay(self._port), Invite.from_token(admin.invite(self.hub, site))
-        address = invite.coordinator.model_copy(update={"port": self.relays[site].port})
-        token = invite.model_copy(update={"coordinator": address}).token()
+        self.relays[site], direct = Relay(self._port), Invite.from_token(invite(self.hub, site))
+        address = direct.coordinator.model_copy(update={"port": self.relays[site].port})
+        token = direct.model_copy(update={"coordinator": address}).token()
         self._add(site, "node", "join", f"--site={site}", f"--data={data}", f"--invite={token}", "--budget=100")
         wait_for(lambda: site in CoordinatorHome(self.hub).online())
 

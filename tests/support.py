@@ -101,10 +101,16 @@ def plan_of(number=1, epsilon=1.0, rounds=3):
 
 
 def round_of(plan, number=2, **changes):
-    sites = ("north", "south")
-    start = weights.encode(weights.flatten(Model.load().grown(STRUCTURES, sites).parameters()))
+    sites, model = ("north", "south"), Model.load()
+    structures = model.card.structures
     return Round(
-        plan=plan, number=number, sites=sites, structures=STRUCTURES, translating=number == 1, weights=start
+        plan=plan,
+        number=number,
+        dimensions=model.card.dimensions,
+        sites=sites,
+        structures=structures,
+        translating=number == 1,
+        weights=weights.encode(weights.flatten(model.grown(structures, sites).parameters())),
     ).model_copy(update=changes)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pleura.lifeline import HURRIED, LIFELINE_VARIABLE, SCHEDULED
+from pleura.lifeline import SCRATCH_VARIABLE, UNTIMED_VARIABLE
 from pleura_coordinator.admin.launch import launch, load_start
 from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.home import CoordinatorHome
@@ -37,6 +37,7 @@ class _Process:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
+            start_new_session=True,  # so that it outlives a hangup, and can tidy up
         )
         self._reader = threading.Thread(target=self._relay, daemon=True)
         self._reader.start()
@@ -79,8 +80,15 @@ def simulate(
     with tempfile.TemporaryDirectory(prefix="pleura-") as temporary, ExitStack() as running:
         scratch, processes = Path(temporary), []
         home = scratch / "coordinator"
-        environment = {FOLDER_VARIABLE: str(scratch / "witness"), "no_proxy": "127.0.0.1"}
-        environment[LIFELINE_VARIABLE] = SCHEDULED if schedule else HURRIED
+        environment = {
+            FOLDER_VARIABLE: str(scratch / "witness"),
+            SCRATCH_VARIABLE: temporary,
+            UNTIMED_VARIABLE: "" if schedule else "1",
+            "no_proxy": "127.0.0.1",
+        }
+        shared_options = [f"--budget={epsilon}", f"--cap={epsilon}"]
+        if one_film_per_patient:
+            shared_options.append("--one-film-per-patient")
 
         def begin(name: str, *arguments: str, token: str = "") -> None:
             processes.append(_Process(name, list(arguments), environment | {"PLEURA_INVITE": token}))
@@ -89,8 +97,8 @@ def simulate(
         def check() -> None:
             for process in processes:
                 process.check()
-            if (run := latest_run(home)) and (excused := run.read().excused):
-                raise PleuraError(reasons("A site could not go on. Nothing was written.", excused))
+            if (run := latest_run(home)) and (faults := run.read().faults):
+                raise PleuraError(reasons("A site could not go on. Nothing was written.", faults))
 
         begin("The coordinator", "coordinator", "serve", "--host=127.0.0.1", "--port=0", f"--home={home}")
         while not CoordinatorHome(home).is_serving:
@@ -98,8 +106,7 @@ def simulate(
             time.sleep(0.1)
         for number, (site, folder) in enumerate(zip(sites, folders, strict=True)):
             options = [f"--site={site}", f"--data={folder}", f"--home={scratch / str(number)}"]
-            options += [f"--budget={epsilon}", f"--cap={epsilon}", *["--one-film-per-patient"] * one_film_per_patient]
-            begin(site, "node", "join", *options, token=invite(home, site))
+            begin(site, "node", "join", *options, *shared_options, token=invite(home, site))
         launch(
             home,
             out,
@@ -108,6 +115,7 @@ def simulate(
             min_sites=len(sites),
             start=start,
             translator=translator,
+            simulated=True,
             check=check,
         )
 

@@ -10,7 +10,7 @@ from common import arguments, fresh, peak_so_far
 from stock_flower import round_seconds
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import latest_run
 from pleura_node.privacy.witness import FOLDER_VARIABLE
@@ -22,11 +22,11 @@ from support import COMMAND, wait_for
 
 
 def without_training():
-    """All else is real: the ledger and its syncs, masks, signatures and checkpoints."""
+    """All else is real: the ledger and its syncs, pads, signatures and checkpoints."""
     import pleura.cli.node
     import pleura_node.federation.boundary
 
-    pleura.cli.node.in_a_hurry = lambda: True
+    pleura.cli.node.skips_reply_timing = lambda: True
     pleura_node.federation.boundary.private_step = lambda *_: None
 
 
@@ -42,7 +42,7 @@ def ours(work, nodes, rounds, *options):
         serve = [*COMMAND, "coordinator", "serve", "--host=127.0.0.1", "--port=0", f"--home={hub}"]
         running.callback((server := subprocess.Popen(serve, stderr=subprocess.DEVNULL)).kill)
         for site in map(str, range(nodes)):
-            words = f"--site={site}", f"--data={data}", f"--home={work / site}", f"--invite={admin.invite(hub, site)}"
+            words = f"--site={site}", f"--data={data}", f"--home={work / site}", f"--invite={invite(hub, site)}"
             running.callback(Command("node", "join", *words, prepare=without_training).kill)
             wait_for(lambda site=site: site in CoordinatorHome(hub).online())
         settings = f"--rounds={rounds}", f"--min-sites={nodes}", f"--home={hub}", *options

@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from pleura_coordinator.state.certificate_authority import Authority
+from pleura_coordinator.state.certificate_authority import CertificateAuthority
 from pleura_shared.identity import own_key
 from processes import free_port
 from support import is_open, wait_for
@@ -65,13 +65,14 @@ root-certificates = "{authority}"
 
 def round_seconds(work, nodes, rounds, weights):
     (app := work / "app").mkdir(parents=True)
-    authority, port, out = Authority(work), free_port(), work / "seconds.json"
+    authority, port, out = CertificateAuthority(work), free_port(), work / "seconds.json"
     (work / "server.crt").write_bytes(authority.certify_server("127.0.0.1", own_key(work / "server.key").public_key()))
     (app / "echo.py").write_text(APP)
     (app / "pyproject.toml").write_text(PROJECT.format(nodes=nodes, rounds=rounds, weights=weights, out=out))
     (work / "config.toml").write_text(CONNECTION.format(port=port, authority=authority.certificate_file))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"FLWR_HOME": str(work), "PATH": path}  # importing pleura turned its telemetry off
+    environment = os.environ | {"FLWR_HOME": str(work), "PATH": path}
+    environment |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 
     with ExitStack() as running, (work / "log").open("w") as log:
 

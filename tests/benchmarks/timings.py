@@ -11,7 +11,7 @@ from common import arguments, as_dicom, fresh, labelled, linked, measured, peak_
 from pydicom import uid
 from pynetdicom import AE, evt
 
-from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import RunFolder, RunState
 from pleura_node.privacy.events import Charged, Limits, Sent, Trained
@@ -43,12 +43,12 @@ def node_home(work, runs):
         home.mkdir()
         ledger = Ledger.create(home / "ledger.sqlite", "north", ("lungs",), Limits(budget=100))
         for plan in (new_plan() for _ in range(runs)):
-            with ledger.transaction() as book:
-                book.add(Charged(plan=plan, epsilon=1, noised_patients=100))
+            with ledger.transaction() as tx:
+                tx.add(Charged(plan=plan, epsilon=1, noised_patients=100))
                 for number in range(1, ROUNDS + 1):
                     update = Update(run=plan.run, number=number, noised_patients=100, weights=os.urandom(1_210_000))
-                    book.add(Trained(run=plan.run, number=number, sha256=(sha256 := book.keep_update(update))))
-                    book.add(Sent(kind="masked", run=plan.run, number=number, sha256=sha256, size=1))
+                    tx.add(Trained(run=plan.run, number=number, sha256=(sha256 := tx.keep_update(update))))
+                    tx.add(Sent(kind="masked", run=plan.run, number=number, sha256=sha256, size=1))
     return home
 
 
@@ -60,7 +60,7 @@ def coordinator_command(work, sites, *words):
         try:
             wait_for(lambda: CoordinatorHome(home).is_serving)
             for number in range(sites):
-                admin.invite(home, str(number))
+                invite(home, str(number))
                 (path := home / "runs" / f"{number + 1:06}").mkdir(parents=True)
                 RunFolder(path).write(RunState(plan=new_plan(), epsilon=1, min_sites=1, phase="cancelled"))
             return measured("-m", "pleura", "coordinator", *words, "--home", home)

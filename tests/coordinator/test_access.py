@@ -11,24 +11,24 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from flwr.proto import fleet_pb2
+from flwr.supercore import telemetry
 from flwr.supernode import node_auth_http_interceptor
 
-from pleura_coordinator.admin import sites as admin
-from pleura_coordinator.state import certificate_authority as authority
-from pleura_coordinator.state import roster
+from pleura.phantom_sites import PhantomSite
+from pleura_coordinator.admin import sites
+from pleura_coordinator.state import certificate_authority, roster
 from pleura_coordinator.state.home import CoordinatorHome
-from pleura_coordinator.transport import connection_limits as door
-from pleura_coordinator.transport import flower, gateway
-from pleura_coordinator.transport import https as sockets
+from pleura_coordinator.transport import connection_limits, flower, gateway, https
 from pleura_coordinator.transport.flower import KEY_HEADER, key_header
-from pleura_coordinator.transport.https import listening
-from pleura_node.federation import connection_errors as link_faults
-from pleura_node.federation import flower as node_side
+from pleura_coordinator.transport.https import open_ports
+from pleura_node.federation import connection_errors
 from pleura_node.federation.enrolment import enrol
 from pleura_node.federation.flower import Link
 from pleura_node.federation.home import NodeHome, trusting_only
+from pleura_node.federation.join import join
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import Invite, expiry, own_key
+from pleura_shared.phantom import Scanner
 from pleura_shared.protocol.messages import HEADERS, PROTOCOL_HEADER
 from processes import free_port
 from support import is_open, needs, wait_for
@@ -37,13 +37,14 @@ from support import is_open, needs, wait_for
 @pytest.fixture
 def coordinator(tmp_path, monkeypatch):
     monkeypatch.setattr(flower, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr("pleura_node.federation.flower.RETRY_SECONDS", 0)
     home = CoordinatorHome(tmp_path / "coordinator")
-    with listening(home, "127.0.0.1", 0):
+    with open_ports(home, "127.0.0.1", 0):
         yield home
 
 
 def invited(coordinator, site):
-    return Invite.from_token(admin.invite(coordinator.root, site))
+    return Invite.from_token(sites.invite(coordinator.root, site))
 
 
 def enrolled(folder, invite):
@@ -52,11 +53,12 @@ def enrolled(folder, invite):
     return NodeHome(folder)
 
 
-def post(coordinator, path, certificate_of=None, key_of=None, content=b""):
+def post(coordinator, path, certificate_of=None, key_of=None, content=b"", headers=HEADERS):
     tls = trusting_only(coordinator.address())
     if certificate_of:
         tls.load_cert_chain(certificate_of.certificate, certificate_of.key)
-    headers = {KEY_HEADER: key_header(own_key(key_of.key).public_key())} if key_of else {}
+    if key_of:
+        headers = headers | {KEY_HEADER: key_header(own_key(key_of.key).public_key())}
     return httpx.post(coordinator.address().url + path, verify=tls, headers=headers, content=content).status_code
 
 
@@ -74,7 +76,7 @@ def test_an_invite_works_once_and_only_in_time(coordinator, tmp_path, monkeypatc
 def test_an_invite_pins_its_coordinator(coordinator, tmp_path):
     invite, impostor = invited(coordinator, "a"), CoordinatorHome(tmp_path / "impostor")
     with (
-        listening(impostor, "127.0.0.1", 0),
+        open_ports(impostor, "127.0.0.1", 0),
         pytest.raises(PleuraError, match="not the coordinator that made the invite"),
     ):
         misled = invite.coordinator.model_copy(update={"port": impostor.address().port})
@@ -86,22 +88,45 @@ def test_the_fleet_needs_a_members_own_certificate(coordinator, tmp_path):
     assert post(coordinator, "/v1/fleet/pull-messages", key_of=a) == 403
     assert post(coordinator, "/v1/fleet/pull-messages", certificate_of=b, key_of=a) == 403
     assert post(coordinator, "/v1/control/start-run", certificate_of=a, key_of=a) == 404
+    assert post(coordinator, "/v1/fleet/pull-messages", certificate_of=a, key_of=a, headers={}) == 426
     assert post(coordinator, "/enrol", content=b"x" * 10_000) == 413
     assert post(coordinator, "/enrol", content=b"{}") == 400
 
 
-def test_revoking_stops_a_connected_node(coordinator, tmp_path):
-    node, polls = enrolled(tmp_path / "a", invited(coordinator, "a")), []
+def test_a_revoked_node_is_shut_out_and_says_so_but_does_not_exit(coordinator, tmp_path, caplog):
+    """A service manager would start it again, and the coordinator could time that."""
+    node, connected = enrolled(tmp_path / "a", invited(coordinator, "a")), []
+    link = Link(node, coordinator.address(), bytes)
 
     def revoke_after_one_poll():
-        if len(polls) == 1:
-            admin.revoke(coordinator.root, "a")
-        polls.append(None)
-        return len(polls) > 5
+        connected.append(link._node is not None)
+        if len(connected) == 2:
+            sites.revoke(coordinator.root, "a")
+        return len(connected) == 5
 
-    with pytest.raises(PleuraError, match="revoked"):
-        Link(node, coordinator.address(), bytes).serve(revoke_after_one_poll)
-    assert len(polls) == 2
+    link.serve(revoke_after_one_poll)
+    assert connected == [False, True, False, False, False]
+    assert caplog.text.count("it has revoked this site") == 1
+
+
+def test_flowers_telemetry_is_off_on_each_side_without_the_environment(coordinator, tmp_path, monkeypatch):
+    node = enrolled(tmp_path / "a", invited(coordinator, "a"))
+    assert telemetry.FLWR_TELEMETRY_ENABLED == "0"
+    with monkeypatch.context() as patch:
+        patch.setattr(telemetry, "FLWR_TELEMETRY_ENABLED", "unset")
+        Link(node, coordinator.address(), bytes)
+        assert telemetry.FLWR_TELEMETRY_ENABLED == "0"
+
+
+def test_a_site_whose_masks_match_no_film_does_not_enrol(coordinator, tmp_path):
+    data = PhantomSite(Scanner(), ("lungs",), side=128).write(tmp_path / "films", range(2))
+    for number, path in enumerate(list((data / "lungs").iterdir())):
+        path.rename(path.with_stem(f"case {number}"))
+    token = invited(coordinator, "a").token()
+    with pytest.raises(PleuraError, match="could be matched to a film"):
+        join(tmp_path / "a", "a", data, token=token)
+    assert not NodeHome(tmp_path / "a").has_joined
+    assert list(roster.Roster(coordinator.root).read().invited) == ["a"]
 
 
 @pytest.mark.parametrize("token", ["", "pleura1.abc", "ünïcode"])
@@ -116,13 +141,14 @@ def poll(node, address, times=1):
     return link
 
 
-def test_a_revocation_outlasts_a_restart(tmp_path):
+def test_a_revocation_outlasts_a_restart(tmp_path, caplog):
     home = CoordinatorHome(tmp_path / "coordinator")
-    with listening(home, "127.0.0.1", 0):
+    with open_ports(home, "127.0.0.1", 0):
         node = enrolled(tmp_path / "a", invited(home, "a"))
-        admin.revoke(home.root, "a")
-    with listening(home, "127.0.0.1", 0), pytest.raises(PleuraError, match="revoked"):
-        poll(node, home.address())
+        sites.revoke(home.root, "a")
+    with open_ports(home, "127.0.0.1", 0):
+        assert not poll(node, home.address())._node
+    assert "it has revoked this site" in caplog.text
 
 
 def test_a_site_cannot_take_anothers_messages(coordinator, tmp_path):
@@ -134,17 +160,17 @@ def test_a_site_cannot_take_anothers_messages(coordinator, tmp_path):
 @pytest.mark.parametrize("days_left", [10, -0.5])
 def test_a_sites_certificate_renews_even_after_it_has_expired(coordinator, tmp_path, monkeypatch, caplog, days_left):
     with monkeypatch.context() as patch:
-        patch.setattr(authority, "LIFETIME", timedelta(days_left))
+        patch.setattr(certificate_authority, "LIFETIME", timedelta(days_left))
         node = enrolled(tmp_path / "a", invited(coordinator, "a"))
     assert poll(node, coordinator.address())._node
     assert expiry(node.certificate.read_text()) > datetime.now(UTC) + timedelta(89)
 
 
 def test_the_coordinators_certificate_renews_while_it_serves(tmp_path, monkeypatch):
-    monkeypatch.setattr(sockets, "RENEWAL_CHECK_SECONDS", 0.05)
-    monkeypatch.setattr(authority, "LIFETIME", timedelta(1))
-    with listening(home := CoordinatorHome(tmp_path), "127.0.0.1", 0):
-        monkeypatch.setattr(authority, "LIFETIME", timedelta(90))
+    monkeypatch.setattr(https, "RENEWAL_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(certificate_authority, "LIFETIME", timedelta(1))
+    with open_ports(home := CoordinatorHome(tmp_path), "127.0.0.1", 0):
+        monkeypatch.setattr(certificate_authority, "LIFETIME", timedelta(90))
         address, soon = ("127.0.0.1", home.address().port), datetime.now(UTC) + timedelta(89)
         wait_for(lambda: expiry(ssl.get_server_certificate(address)) > soon, 10)
 
@@ -162,17 +188,16 @@ def test_a_wrong_host_clock_or_version_is_named(coordinator, tmp_path, monkeypat
         enrolled(tmp_path / "a", invite)
 
     node = enrolled(tmp_path / "a", invite)
-    monkeypatch.setattr(node_side, "RETRY_SECONDS", 0)
     for seconds, way in ((120, "120 s ahead of"), (-600, "600 s behind")):
         monkeypatch.setattr(node_auth_http_interceptor, "now", lambda s=seconds: datetime.now(UTC) + timedelta(0, s))
-        monkeypatch.setattr(link_faults, "time", SimpleNamespace(time=lambda s=seconds: time.time() + s))
+        monkeypatch.setattr(connection_errors, "time", SimpleNamespace(time=lambda s=seconds: time.time() + s))
         poll(node, coordinator.address())
         assert f"clock is about {way} the coordinator's; set both" in caplog.text
 
 
 def test_an_expired_coordinator_certificate_points_at_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(authority, "LIFETIME", timedelta(-0.5))
-    with listening(home := CoordinatorHome(tmp_path / "c"), "127.0.0.1", 0), pytest.raises(PleuraError, match="NTP"):
+    monkeypatch.setattr(certificate_authority, "LIFETIME", timedelta(-0.5))
+    with open_ports(home := CoordinatorHome(tmp_path / "c"), "127.0.0.1", 0), pytest.raises(PleuraError, match="NTP"):
         enrolled(tmp_path / "a", invited(home, "a"))
 
 
@@ -184,15 +209,15 @@ def test_failed_enrolments_are_limited_but_good_ones_are_not(coordinator, tmp_pa
     assert poll(member, coordinator.address())._node
 
 
-def test_idle_strangers_are_turned_away_and_keep_no_site_out(coordinator, tmp_path, monkeypatch):
+def test_idle_anonymous_clients_are_turned_away_and_keep_no_site_out(coordinator, tmp_path, monkeypatch):
     node = enrolled(tmp_path / "a", invited(coordinator, "a"))
-    monkeypatch.setattr(door, "MAX_FROM_AN_ADDRESS", 5)
+    monkeypatch.setattr(connection_limits, "MAX_FROM_AN_ADDRESS", 5)
     address = "127.0.0.1", coordinator.address().port
     with ExitStack() as stack:
         idle = [stack.enter_context(socket.create_connection(address, timeout=10)) for _ in range(12)]
         assert [one.recv(1) for one in idle[:7]] == [b""] * 7
         assert poll(node, coordinator.address())._node
-        monkeypatch.setattr(door, "STRANGER_SECONDS", 0.2)
+        monkeypatch.setattr(connection_limits, "ANONYMOUS_SECONDS", 0.2)
         assert stack.enter_context(socket.create_connection(address, timeout=10)).recv(1) == b""
 
 

@@ -16,7 +16,7 @@ from faults import COORDINATOR_STAGES, NODE_STAGES, Federation
 from pleura_coordinator.admin.status import status
 from pleura_coordinator.state.runs import all_runs
 from pleura_coordinator.training.aggregation import Aggregator
-from pleura_node.federation import admin as officer
+from pleura_node.federation import admin
 from pleura_node.federation.home import NodeHome
 from pleura_shared.model import weights
 from pleura_shared.model.card import read_card
@@ -28,18 +28,18 @@ SITES = ["east", "north", "south"]
 
 
 def sent(federation, site):
-    return [one.what for one in officer.verified_log(federation.homes / site).entries if one.what.event == "sent"]
+    return [one.what for one in admin.verified_log(federation.homes / site).entries if one.what.event == "sent"]
 
 
 def assert_nothing_lost(federation, folder):
-    """The model is what the sites' own ledgers give without masks or faults, and each site paid once and has it."""
+    """The model is what the sites' own ledgers give without pads or faults, and each site paid once and has it."""
     state, steps = folder.read(), {}
     for site in SITES:
         home = NodeHome(federation.homes / site)
-        with home.ledger().transaction() as book:
-            run = book.account.runs[state.plan.run]
-            steps[site] = [Update.model_validate_json(book.kept_update(run.updates[n])) for n in sorted(run.updates)]
-            events = [one.what for one in book.entries]
+        with home.ledger().transaction() as tx:
+            run = tx.account.runs[state.plan.run]
+            steps[site] = [Update.model_validate_json(tx.kept_update(run.updates[n])) for n in sorted(run.updates)]
+            events = [one.what for one in tx.entries]
         assert sum(one.event == "trained" and one.run == state.plan.run for one in events) == state.plan.rounds
         assert not [one for one in events if one.event == "recovered" or getattr(one, "kind", "") == "update"]
         assert run.epsilon == pytest.approx(state.epsilon)
@@ -106,14 +106,14 @@ def test_fifty_seeded_faults_lose_nothing(tmp_path, start):
     for folder in runs:
         assert folder.read().phase == "finished"
         assert_nothing_lost(federation, folder)
-    assert officer.status(tmp_path / "north")["epsilon_spent"] == pytest.approx(len(runs) * federation.state.epsilon)
+    assert admin.status(tmp_path / "north")["epsilon_spent"] == pytest.approx(len(runs) * federation.state.epsilon)
 
 
 def test_a_dropout_a_wait_a_latecomer_and_the_status_page(tmp_path, start, browser):
     federation, out = Federation(tmp_path, start, [*SITES, "west"]), tmp_path / "model"
     launcher = federation.run(out, "--rounds=8")
     wait_for(lambda: federation.state.rounds_done >= 1)
-    federation.arm("east", ("after", "pleura_node.federation.boundary:private_step"))  # the keeper of the seed
+    federation.arm("east", ("after", "pleura_node.federation.boundary:private_step"))  # the seed holder
     wait_for(lambda: federation.state.rounds_done > federation.state.rounds_by_site["east"])
 
     pleura("node", "pause", "--home", tmp_path / "west")
@@ -121,11 +121,11 @@ def test_a_dropout_a_wait_a_latecomer_and_the_status_page(tmp_path, start, brows
     stalled, page = federation.state.rounds_done, status(federation.hub)["page"]
     browser.get(page)
     assert "waiting for a quorum of 3" in browser.find_element(By.ID, "note").text
+    assert "It is stalled" in browser.find_element(By.ID, "run").text
     assert f"{stalled} of 8 rounds at ε = 0.99" in browser.find_element(By.ID, "run").text
     assert f"north online {stalled} 0.99" in browser.find_element(By.ID, "sites").text
     assert "east offline" in browser.find_element(By.ID, "sites").text
-    assert browser.get_log("browser") == []
-    browser.get("about:blank")
+    browser.execute_script("getSelection().selectAllChildren(document.querySelector('code'))")
     assert httpx.post(page).status_code == 405
     assert httpx.get(page, headers={"host": "rebound.example"}).status_code == 400
     assert not is_open(httpx.URL(page).port, "127.0.0.2")
@@ -139,9 +139,18 @@ def test_a_dropout_a_wait_a_latecomer_and_the_status_page(tmp_path, start, brows
     assert not [one for site in card.sites for one in sent(federation, site) if one.kind == "update"]
     assert figures["fingerprint"] in pleura("inspect", out)
 
+    assert browser.execute_script("return refresh().then(() => String(getSelection()))") == figures["fingerprint"]
+    browser.execute_script("getSelection().removeAllRanges(); return refresh()")
+    assert figures["run"]["model"] in browser.find_element(By.ID, "model").text
+    assert browser.execute_script(
+        "document.body.style.width = '320px'; return document.body.scrollWidth <= document.body.clientWidth"
+    )
+    assert browser.get_log("browser") == []
+    browser.get("about:blank")
+
     federation.restart("east")
-    kept = wait_for(lambda: officer.status(tmp_path / "east")["runs"][0]["model"])
-    assert "unchanged since" in pleura("inspect", kept, "--signer", officer.status(tmp_path / "east")["fingerprint"])
+    kept = wait_for(lambda: admin.status(tmp_path / "east")["runs"][0]["model"])
+    assert "unchanged since" in pleura("inspect", kept, "--signer", admin.status(tmp_path / "east")["fingerprint"])
 
     federation.join("zurich")
     second = federation.run(tmp_path / "second", "--model", out, "--rounds=50", "--no-secure-aggregation")

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator.admin import sites as admin
+from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import latest_run
 from pleura_shared.model.card import read_card
@@ -56,7 +56,7 @@ def test_four_hosts_train_with_nothing_changed_and_ride_out_a_pulled_cable(hosts
         wait_for(lambda: CoordinatorHome(hub).is_serving)
         for number, site in enumerate(SITES):
             data = PhantomSite(Scanner(), side=128).write(tmp_path / f"{site} films", range(3 * number, 3 * number + 3))
-            begin(site, "node", "join", f"--site={site}", f"--data={data}", f"--invite={admin.invite(hub, site)}")
+            begin(site, "node", "join", f"--site={site}", f"--data={data}", f"--invite={invite(hub, site)}")
         options = "--rounds=2", "--epsilon=2", "--min-sites=3", "--no-translator"
         launcher = start("coordinator", "run", "--out", tmp_path / "model", "--home", hub, *options)
         wait_for(lambda: latest_run(hub) and latest_run(hub).read().rounds_done, 300)

@@ -12,7 +12,7 @@ import pleura as api
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.roster import Roster
 from pleura_coordinator.state.runs import RunFolder, all_runs
-from pleura_node.federation import admin as officer
+from pleura_node.federation import admin
 from pleura_node.federation.home import NodeHome
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.errors import PleuraError
@@ -36,13 +36,13 @@ def test_models_segment_and_keep_their_record(stored):
         assert overlap(api.Segmenter(path).segment(phantom()[0]).masks["lungs"], phantom()[1]["lungs"]) > 0.93
         assert (read_card(path).kind, read_card(path).totals()["north"][0]) == (kind, pytest.approx(1, abs=0.01))
     assert Model.load(stored / "adapted.safetensors").originals
-    assert read_signer(stored / "federated.safetensors") == officer.status(stored / "node")["fingerprint"]
-    assert RunFolder(stored).read_sealed(1).total == bytes(range(16))
+    assert read_signer(stored / "federated.safetensors") == admin.status(stored / "node")["fingerprint"]
+    assert RunFolder(stored).read_padded_sum(1).total == bytes(range(16))
 
 
 def test_the_site_and_its_coordinator_finish_the_run_that_they_had_begun(stored, start, phantom_site):
     hub, node = CoordinatorHome(stored / "coordinator"), NodeHome(stored / "node")
-    before = officer.status(node.root)
+    before = admin.status(node.root)
     assert (before["witnessed"], [run["rounds_sent"] for run in before["runs"]]) == (True, [1, 1])
     assert before["epsilon_spent"] == pytest.approx(2, abs=0.02)
 
@@ -52,8 +52,12 @@ def test_the_site_and_its_coordinator_finish_the_run_that_they_had_begun(stored,
     node.membership().model_copy(update={"coordinator": address}).store(node.membership_file)
     start("node", "join", "--site=north", "--data", phantom_site, "--home", node.root)
     wait_for(lambda: all_runs(hub.root)[1].read().phase == "finished")
-    after = officer.status(node.root)
+    after = admin.status(node.root)
     assert (after["epsilon_spent"], after["runs"][1]["rounds_sent"]) == (before["epsilon_spent"], 2)
+    assert all(1.2 < run["epsilon_at_small_delta"] < 1.5 for run in after["runs"])
+    assert json.loads((all_runs(hub.root)[1].path / "state.json").read_text())["format_version"] == 2
+    with closing(sqlite3.connect(node.ledger_file)) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
     assert "2 of 2 rounds" in read_card(all_runs(hub.root)[1].result).origin[-1]
 
 
@@ -64,7 +68,7 @@ def test_each_file_from_a_newer_release_is_refused(stored):
         hub / "roster.json": Roster(hub).read,
         hub / "runs/000002/state.json": all_runs(hub)[1].read,
         node / "membership.json": NodeHome(node).membership,
-        next(stored.glob("witness/*.json")): lambda: officer.verified_log(node),
+        next(stored.glob("witness/*.json")): lambda: admin.verified_log(node),
     }
     newer = {"format_version": 99, "something": "new"}
     for path in readers:

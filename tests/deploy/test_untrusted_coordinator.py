@@ -17,19 +17,22 @@ from flwr.proto.message_pb2 import PushObjectRequest
 from flwr.supercore.inflatable.inflatable_object import get_object_head_values_from_object_content
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
-from pleura_coordinator.admin import sites as admin
 from pleura_coordinator.admin.launch import launch
-from pleura_coordinator.serve import attend
+from pleura_coordinator.admin.sites import invite
+from pleura_coordinator.serve import do_due_work
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import latest_run
-from pleura_coordinator.training.model_delivery import Courier
+from pleura_coordinator.training.model_delivery import ModelDelivery
 from pleura_coordinator.transport.gateway import Gateway
-from pleura_coordinator.transport.https import listening
+from pleura_coordinator.transport.https import open_ports
 from pleura_coordinator.transport.messaging import Exchange
-from pleura_node.federation import admin as officer
+from pleura_node.federation import admin
 from pleura_shared.identity import digest, own_key
+from pleura_shared.model.dimensions import MAX_WIDTH, SIDE, Dimensions
 from pleura_shared.model.file import Model
-from pleura_shared.protocol.messages import Code, Delivery, Offer, Refusal, Unmask
+from pleura_shared.model.networks import CoDAFew
+from pleura_shared.model.weights import encode, flatten
+from pleura_shared.protocol.messages import Code, Delivery, Offer, Refusal, SeedRequest
 from support import plan_of, round_of, save, wait_for
 
 MARKER = "Zq7PLANTED"
@@ -95,9 +98,9 @@ def mock(tmp_path_factory, phantom_site):
 
     with pytest.MonkeyPatch.context() as patch, (scratch / "log").open("w") as log:
         patch.setattr(Gateway, "__call__", recording)
-        with listening(home, "127.0.0.1", 0) as sites:
+        with open_ports(home, "127.0.0.1", 0) as sites:
             options = ["--site=north", f"--data={planted_site(phantom_site, scratch / MARKER)}", f"--home={node_home}"]
-            options += [f"--invite={admin.invite(home.root, 'north')}", "--budget=4.5"]
+            options += [f"--invite={invite(home.root, 'north')}", "--budget=4.5"]
             node = subprocess.Popen([sys.executable, "-c", FAULTY_NODE, "node", "join", *options], stderr=log)
             try:
                 wait_for(sites.online)
@@ -106,7 +109,7 @@ def mock(tmp_path_factory, phantom_site):
                 )
                 run.start()
                 wait_for(lambda: latest_run(home.root))
-                attend(home.root, sites, Courier(home.root, sites))
+                do_due_work(home.root, sites, ModelDelivery(home.root, sites))
                 run.join()
                 yield SimpleNamespace(sites=sites, home=node_home, traffic=traffic, scratch=scratch)
             finally:
@@ -121,7 +124,7 @@ def ask(mock, instruction):
 
 
 def spent(mock):
-    return officer.status(mock.home)["epsilon_spent"]
+    return admin.status(mock.home)["epsilon_spent"]
 
 
 def test_a_whole_runs_traffic_holds_only_the_allowed_fields(mock):
@@ -150,8 +153,15 @@ def test_a_whole_runs_traffic_holds_only_the_allowed_fields(mock):
     parsed = [json.loads(reply) for reply in replies]
     assert [reply["kind"] for reply in parsed[:6]] == ["acceptance", "refusal", *["update"] * 3, "receipt"]
     assert all(set(reply) == ALLOWED_FIELDS[reply["kind"]] for reply in parsed)
-    logged = [entry.what.sha256 for entry in officer.verified_log(mock.home).entries if entry.what.event == "sent"]
+    logged = [entry.what.sha256 for entry in admin.verified_log(mock.home).entries if entry.what.event == "sent"]
     assert logged == [digest(reply) for reply in replies]
+
+
+def round_on(**outside_the_limits):
+    """The weights do fit the network, so only its limits can refuse it."""
+    dimensions, usual = Dimensions.model_construct(**outside_the_limits), round_of(plan_of())
+    network = CoDAFew(dimensions, len(usual.structures), len(usual.sites))
+    return round_of(plan_of(), dimensions=dimensions, weights=encode(flatten(network.parameters())))
 
 
 def changed(plan, **fields):
@@ -176,9 +186,13 @@ def changed(plan, **fields):
         (lambda: round_of(plan_of(), number=4), Code.OUTSIDE_PLAN),
         (lambda: round_of(plan_of(), number=0), Code.OUTSIDE_PLAN),
         (lambda: round_of(plan_of(), sites=("east", "south")), Code.MALFORMED),
+        (lambda: round_of(plan_of(), sites=("north", "north")), Code.MALFORMED),
+        (lambda: round_of(plan_of(), structures=("lungs",) * len(round_of(plan_of()).structures)), Code.MALFORMED),
+        (lambda: round_on(widths=(8, 8, 8, MAX_WIDTH + 8)), Code.MALFORMED),
+        (lambda: round_on(side=2 * SIDE), Code.MALFORMED),
         (lambda: round_of(plan_of(), weights=b"\0" * 8), Code.MALFORMED),
         (lambda: round_of(plan_of(), weights=b"\xff" * len(round_of(plan_of()).weights)), Code.MALFORMED),
-        (lambda: Unmask(plan=plan_of(), number=1, peers={}, box=b""), Code.MALFORMED),
+        (lambda: SeedRequest(plan=plan_of(), number=1, peers={}, box=b""), Code.MALFORMED),
         (lambda: SimpleNamespace(model_dump_json=lambda: '{"kind": "code", "run": "print(1)"}'), Code.MALFORMED),
     ],
 )

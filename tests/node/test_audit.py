@@ -6,8 +6,8 @@ from pleura_node.privacy.audit import audit, lower_bound
 
 
 def test_the_real_step_stays_under_its_claim():
-    finding = audit(1.0, trials=60)
-    assert finding.lower_bound <= finding.claimed_epsilon < finding.detectable
+    result = audit(1.0, trials=60)
+    assert result.lower_bound <= result.claimed_epsilon < result.detectable
 
 
 def test_the_audit_catches_missing_noise(monkeypatch):

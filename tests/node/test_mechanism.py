@@ -14,7 +14,7 @@ from pleura.phantom_sites import PhantomSite
 from pleura_node.datasets.cohort import load_cohort
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.privacy import mechanism, randomness
-from pleura_node.privacy.mechanism import CLIPPING_BOUND, noised_count, private_step
+from pleura_node.privacy.mechanism import CLIPPING_BOUND, GRID_STEPS, noised_count, noised_sum, private_step
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared.model.file import Model
@@ -109,6 +109,28 @@ def test_an_empty_batch_gets_the_plans_noise_afresh_whatever_the_seed():
         draws.append(released_sum(objective, [], plan) / plan.noise_multiplier)
     assert stats.kstest(draws[0], "norm").statistic < 0.006
     assert abs(np.corrcoef(*draws)[0, 1]) < 0.015
+
+
+def test_the_noised_sum_takes_the_same_values_with_a_patient_as_without():
+    deviation = plan_of().noise_multiplier
+    for total in (torch.zeros(100_000), torch.full((100_000,), 0.00123)):
+        released = noised_sum(total, deviation)
+        steps = (released.double() * GRID_STEPS / deviation).round()
+        assert torch.equal(released, (steps * (deviation / GRID_STEPS)).float())
+
+
+def test_the_optimizer_releases_only_values_on_the_grid():
+    optimizer = mechanism.PatientOptimizer(objective_of(), noise_multiplier=4, expected_patients=1)
+    optimizer.step_on([[torch.full_like(vector, 1.23e-4) for vector in optimizer.params]])
+    assert not (flatten(vector.grad for vector in optimizer.params) * GRID_STEPS / 4).frac().any()
+
+
+def test_far_into_both_tails_the_noise_is_finer_than_the_grid(monkeypatch):
+    rarest = np.arange(2**18, 2**18 + 4, dtype=np.uint64)  # a pair of neighbours in each tail
+    monkeypatch.setattr(randomness, "_words", lambda _: rarest)
+    noise = randomness.normal(4)
+    assert noise[0] == -noise[1] > 7.5
+    assert 0 < noise[0] - noise[2] < 1 / GRID_STEPS
 
 
 def test_a_faulty_film_adds_nothing():

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from pleura_node.privacy import reply_timing as schedule
-from pleura_node.privacy.reply_timing import Schedule, slot_seconds
+from pleura_node.privacy import reply_timing
+from pleura_node.privacy.reply_timing import Schedule, restart_slot, slot_seconds
 from support import plan_of
 
 PER_PATIENT = 0.05
@@ -21,8 +21,8 @@ def seconds_until_release(drawn, *, fails=False):
         clock.now += seconds
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=pass_time))
-        patch.setattr(schedule, "clipped_gradients", lambda _, patients: [pass_time(PER_PATIENT) for _ in patients])
+        patch.setattr(reply_timing, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=pass_time))
+        patch.setattr(reply_timing, "clipped_gradients", lambda _, patients: [pass_time(PER_PATIENT) for _ in patients])
         try:
             with Schedule().slot(SimpleNamespace(translating=False), plan_of(), 400):
                 start = clock.now
@@ -42,6 +42,15 @@ def test_the_release_time_does_not_show_how_many_were_drawn(drawn, fails):
 def test_an_overrun_shows_only_a_doubling():
     assert seconds_until_release(220) == pytest.approx(seconds_until_release(330))
     assert seconds_until_release(220) == pytest.approx(2 * seconds_until_release(0))
+
+
+@pytest.mark.parametrize(("reading", "away"), [(0.01, 4), (3.9, 4), (33, 64), (63, 64)])
+def test_a_restart_shows_only_a_doubling_of_the_time_to_read_the_films(monkeypatch, reading, away):
+    passed = []
+    monkeypatch.setattr(reply_timing, "time", SimpleNamespace(monotonic=lambda: sum(passed), sleep=passed.append))
+    with restart_slot():
+        passed.append(reading)
+    assert sum(passed) == pytest.approx(away)
 
 
 @given(st.integers(1, 20_000))

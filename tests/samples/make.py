@@ -16,8 +16,8 @@ from unittest.mock import patch
 sys.path.append(str(Path(__file__).parents[1]))
 
 from pleura.phantom_sites import PhantomSite
-from pleura_coordinator.admin import sites as admin
-from pleura_coordinator.state.runs import RunFolder, Sealed, latest_run
+from pleura_coordinator.admin.sites import invite
+from pleura_coordinator.state.runs import PaddedSum, RunFolder, latest_run
 from pleura_node.adaptation import adapt
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.model.file import Model
@@ -36,7 +36,7 @@ def nudge_and_then_stall():
         time.sleep(next(steps))
         objective.network.heads[0].fine.bias.data += 0.1
 
-    pleura.cli.node.in_a_hurry, pleura_node.federation.boundary.private_step = lambda: True, step
+    pleura.cli.node.skips_reply_timing, pleura_node.federation.boundary.private_step = lambda: True, step
 
 
 def make(root, films):
@@ -45,7 +45,7 @@ def make(root, films):
     start.save(films / "start")
     server = Command("coordinator", "serve", "--host=127.0.0.1", "--port=0", f"--home={hub}")
     wait_for(lambda: "Serving" in server.err)
-    site = "--site=north", f"--data={films}", f"--home={root / 'node'}", f"--invite={admin.invite(hub, 'north')}"
+    site = "--site=north", f"--data={films}", f"--home={root / 'node'}", f"--invite={invite(hub, 'north')}"
     node = Command("node", "join", *site, prepare=nudge_and_then_stall)
     run = "coordinator", "run", "--min-sites=1", f"--home={hub}", f"--model={films / 'start'}"
     assert Command(*run, "--rounds=1", "--out", root / "federated.safetensors").wait() == 0
@@ -55,7 +55,7 @@ def make(root, films):
         command.kill()
 
     peers = {site: site.encode() * 32 for site in "abc"}
-    RunFolder(root).write_sealed(1, Sealed(peers=peers, boxes=peers, total=bytes(range(16))))
+    RunFolder(root).write_padded_sum(1, PaddedSum(peers=peers, boxes=peers, total=bytes(range(16))))
     untuned = SimpleNamespace(network=Model.load(root / "federated.safetensors").network, decisions=[])
     with patch.object(adapt, "join_with", return_value=untuned):
         adapt.adapt(films, root / "adapted.safetensors", root / "federated.safetensors")

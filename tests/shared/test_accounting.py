@@ -6,7 +6,7 @@ from dp_accounting.pld import PLDAccountant
 
 from pleura_shared.errors import PleuraError
 from pleura_shared.protocol.accounting import calibrate, epsilon_of
-from pleura_shared.protocol.messages import DELTA
+from pleura_shared.protocol.messages import DELTA, SMALL_DELTA
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,8 @@ def test_epsilon_agrees_with_googles_accountant(epsilon, rounds, rate):
     independent = accountant.get_epsilon(DELTA)
     assert independent <= epsilon_of(plan) <= min(epsilon, 1.02 * independent)
     assert epsilon_of(plan) > 0.99 * epsilon
+    at_small_delta = accountant.get_epsilon(SMALL_DELTA)
+    assert epsilon < at_small_delta <= epsilon_of(plan, SMALL_DELTA) <= 1.02 * at_small_delta
 
 
 @pytest.mark.parametrize(
@@ -30,5 +32,5 @@ def test_a_plan_with_hardly_any_noise_has_no_bound(change):
 
 @pytest.mark.parametrize(("epsilon", "rounds"), [(0, 3), (-1, 3), (math.nan, 3), (math.inf, 3), (1, 0)])
 def test_impossible_settings_are_named(epsilon, rounds):
-    with pytest.raises(PleuraError, match="--epsilon"):
+    with pytest.raises(PleuraError, match="epsilon must be"):
         calibrate("0" * 16, epsilon, rounds, 0.25)

@@ -9,8 +9,9 @@ from typing import Any
 
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.roster import Roster
-from pleura_coordinator.state.runs import RunFolder, all_runs
+from pleura_coordinator.state.runs import RunFolder, RunState, all_runs
 from pleura_shared.identity import expiry
+from pleura_shared.protocol.messages import SMALL_DELTA
 
 
 def status(home: Path) -> dict[str, Any]:
@@ -43,34 +44,52 @@ def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
         yield f"  {site}: {state}; it has spent ε = {figures['epsilon_spent'].get(site, 0):.3f} here"
     if run := figures["run"]:
         yield f"Run {run['id']}: {run['phase']}. {run['summary']}"
-        yield from [run["note"]] if run["note"] else []
+        if run["note"]:
+            yield run["note"]
         if run["model"]:
             yield f"Its model is kept at {run['model']}, and has reached: {', '.join(run['delivered_to']) or 'nobody'}."
 
 
 def _run(folder: RunFolder) -> dict[str, Any]:
     state = folder.read()
-    pace = round(median(state.round_seconds), 2) if state.round_seconds else None
-    summary = f"{state.rounds_done} of {state.plan.rounds} rounds at ε = {state.epsilon:.3f}"
-    summary += f", {'with' if state.masked else 'without'} secure aggregation." if state.cohort else "."
-    if pace:
-        summary += f" A round takes about {pace:g} s"
-        left = ceil(pace * (state.plan.rounds - state.rounds_done) / 60)
-        summary += "." if state.is_over else f", so it should end in {left} min."
+    seconds_a_round = round(median(state.round_seconds), 2) if state.round_seconds else None
     return {
         "id": state.plan.run,
         "phase": state.phase,
         "note": state.note,
-        "summary": summary,
+        "summary": f"{_cost(state)} {_progress(state, seconds_a_round)}".strip(),
         "launched": state.launched and f"{state.launched:%Y-%m-%d %H:%M}",
         "rounds": state.plan.rounds,
         "rounds_done": state.rounds_done,
         "rounds_by_site": state.rounds_by_site,
         "round_seconds": state.round_seconds,
-        "seconds_a_round": pace,
-        "secure_aggregation": state.masked,
+        "seconds_a_round": seconds_a_round,
+        "secure_aggregation": state.secure,
         "epsilon": state.epsilon,
+        "epsilon_at_small_delta": state.epsilon_at_small_delta,
         "epsilon_spent": dict.fromkeys(state.noised_patients, state.epsilon),
         "model": str(folder.result) if folder.result.exists() else None,
         "delivered_to": folder.delivered(),
     }
+
+
+def _cost(state: RunState) -> str:
+    if state.is_over and not state.noised_patients:
+        return "No site sent an update."
+    parts = [f"{state.rounds_done} of {state.plan.rounds} rounds at ε = {state.epsilon:.3f}"]
+    if state.epsilon_at_small_delta is not None:
+        parts.append(f"or {state.epsilon_at_small_delta:.3f} at δ = {SMALL_DELTA:g}")
+    if state.participants:
+        parts.append("with secure aggregation" if state.secure else "without secure aggregation")
+    return ", ".join(parts) + "."
+
+
+def _progress(state: RunState, seconds_a_round: float | None) -> str:
+    if state.stalled:
+        return "It is stalled."
+    if not seconds_a_round:
+        return ""
+    if state.is_over:
+        return f"A round took about {seconds_a_round:g} s."
+    minutes_left = ceil(seconds_a_round * (state.plan.rounds - state.rounds_done) / 60)
+    return f"A round takes about {seconds_a_round:g} s, so it should end in {minutes_left} min."

@@ -15,12 +15,22 @@ _NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)  # RFC 5280 4.1.2.5. Sit
 _NAME = "pleura coordinator authority"
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self, home: Path) -> None:
         """Makes its key and certificate if `home` has none."""
         self.key, self.certificate_file = own_key(home / "authority.key"), home / "authority.crt"
         if not self.certificate_file.exists():
-            only_signs = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+            only_signs = x509.KeyUsage(
+                digital_signature=True,
+                key_cert_sign=True,
+                crl_sign=True,
+                content_commitment=False,
+                key_encipherment=False,
+                data_encipherment=False,
+                key_agreement=False,
+                encipher_only=False,
+                decipher_only=False,
+            )
             extensions = [x509.BasicConstraints(ca=True, path_length=0), only_signs]
             write_atomically(self.certificate_file, self._issue(_NAME, self.key.public_key(), extensions), private=True)
 

@@ -12,7 +12,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import Field
 
-from pleura_coordinator.state.certificate_authority import Authority
+from pleura_coordinator.state.certificate_authority import CertificateAuthority
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import PublicKey, certified_key, digest, is_due_for_renewal
 from pleura_shared.locks import lock
@@ -61,7 +61,8 @@ class Roster:
 
     def revoke(self, site: str) -> None:
         with self._editing() as listing:
-            if not any([listing.invited.pop(site, None), listing.members.pop(site, None)]):
+            invitation, member = listing.invited.pop(site, None), listing.members.pop(site, None)
+            if not (invitation or member):
                 raise PleuraError(f"There is no site named {site!r}. `pleura coordinator status` lists them.")
 
     def enrol(self, enrolment: Enrolment) -> str:
@@ -82,7 +83,7 @@ class Roster:
                 secret = member.secret_sha256
             else:
                 raise PleuraError("it was used already, replaced or revoked. Ask for a new one.")
-            certificate = Authority(self._home).certify_site(site, key).decode()
+            certificate = CertificateAuthority(self._home).certify_site(site, key).decode()
             listing.members[site] = Member(certificate=certificate, secret_sha256=secret)
         return certificate
 

@@ -1,48 +1,73 @@
 """A run's folder: its state, its starting model, its checkpoint and, in the end, its result."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from pleura_shared.protocol.messages import MIN_PEERS, Key, Peers, Plan, Structures
+from pleura_shared.files import private_folder
+from pleura_shared.protocol.messages import ALIASED, MIN_PEERS, Acceptance, Key, Peers, Plan, Structures
 from pleura_shared.records import Name, Stored
 
+FORMAT_VERSION = 2  # it adds fields to version 1, whose defaults are true of every run of that version
 Phase = Literal["waiting", "training", "finished", "failed", "cancelled"]
 
 
 class RunState(Stored):
+    model_config = ALIASED | ConfigDict(frozen=False, validate_assignment=True)
+
+    format_version: int = FORMAT_VERSION
     plan: Plan
     epsilon: float  # by the accountant: a little under the plan's
+    epsilon_at_small_delta: float | None = None
     min_sites: int
     translator: bool = True
-    secure_aggregation: bool = True  # if enough sites accept the plan
+    secure_aggregation: bool = True  # asked for; it takes enough sites that accept the plan
+    simulated: bool = False
     launched: datetime | None = None
+
     phase: Phase = "waiting"
+    stalled: bool = False  # the round in progress waits for sites
     note: str = ""  # what it is waiting for, or why it ended
-    cohort: dict[Name, Structures] = Field(default_factory=dict)
-    late: tuple[Name, ...] = ()  # those of the cohort that came after the start, in order
-    masked: bool = False  # settled at the start, for the whole run
-    mask_keys: dict[Name, Key] = Field(default_factory=dict)
+    participants: Annotated[dict[Name, Structures], Field(alias="cohort")] = Field(default_factory=dict)
+    late: tuple[Name, ...] = ()  # the participants that came after the start, in order
+    secure: Annotated[bool, Field(alias="masked")] = False  # settled at the start, for the whole run
+    exchange_keys: Annotated[dict[Name, Key], Field(alias="mask_keys")] = Field(default_factory=dict)
     noised_patients: dict[Name, int] = Field(default_factory=dict)  # these sites have spent the run's ε
-    excused: dict[Name, str] = Field(default_factory=dict)  # why a site's last answer was of no use
+    faults: Annotated[dict[Name, str], Field(alias="excused")] = Field(default_factory=dict)  # of their last answers
     rounds_done: int = 0
     rounds_by_site: dict[Name, int] = Field(default_factory=dict)
     round_seconds: tuple[float, ...] = ()
 
     @property
     def quorum(self) -> int:
-        return max(self.min_sites, MIN_PEERS * self.masked)
+        return max(self.min_sites, MIN_PEERS) if self.secure else self.min_sites
 
     @property
     def is_over(self) -> bool:
         return self.phase not in ("waiting", "training")
 
+    def declared_by(self, sites: Iterable[str]) -> set[str]:
+        return {structure for site in sites for structure in self.participants[site]}
 
-class Sealed(Stored):
-    """A round's sum of uploads, which the keeper's seed still hides."""
+    def admit(self, willing: dict[str, Acceptance]) -> None:
+        for site, acceptance in willing.items():
+            self.participants[site] = acceptance.structures
+            self.exchange_keys[site] = acceptance.exchange_key
+
+    def finish_round(self, sites: Collection[str], seconds: float) -> None:
+        self.rounds_done += 1
+        self.round_seconds = (*self.round_seconds, round(seconds, 3))
+        for site in sites:
+            self.rounds_by_site[site] = self.rounds_by_site.get(site, 0) + 1
+        self.stalled, self.note = False, ""
+
+
+class PaddedSum(Stored):
+    """A round's sum of uploads, which the seed holder's pad still hides."""
 
     peers: Peers
     boxes: dict[Name, bytes]
@@ -55,7 +80,7 @@ class Delivered(Stored):
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Once it exists, only `serve` writes to it, but for the marker that asks it to cancel."""
+    """Once it exists, only `serve` writes to it, but for the two markers."""
 
     path: Path
 
@@ -72,6 +97,11 @@ class RunFolder:
         return self.path / "cancel"
 
     @property
+    def uncollected_marker(self) -> Path:
+        """There until a `run` command has written the model out, so that repeating a stopped one starts no new run."""
+        return self.path / "uncollected"
+
+    @property
     def launcher_lock(self) -> Path:
         """Held by the `run` command that is watching. Nobody's budget is spent on a run that was abandoned."""
         return self.path / "launcher.lock"
@@ -85,15 +115,17 @@ class RunFolder:
                 path.unlink()
 
     def read(self) -> RunState:
-        return RunState.load(self.path / "state.json")
+        state = RunState.load(self.path / "state.json")
+        state.format_version = FORMAT_VERSION
+        return state
 
     def write(self, state: RunState) -> None:
         state.store(self.path / "state.json")
 
-    def read_sealed(self, number: int) -> Sealed | None:
-        return Sealed.load_if_there(self.path / f"round-{number}.sealed")
+    def read_padded_sum(self, number: int) -> PaddedSum | None:
+        return PaddedSum.load_if_there(self.path / f"round-{number}.sealed")
 
-    def write_sealed(self, number: int, sealed: Sealed) -> None:
+    def write_padded_sum(self, number: int, sealed: PaddedSum) -> None:
         sealed.store(self.path / f"round-{number}.sealed")
 
     def delivered(self) -> tuple[str, ...]:
@@ -105,11 +137,21 @@ class RunFolder:
 
 def all_runs(home: Path) -> list[RunFolder]:
     """Oldest first."""
-    return [RunFolder(state.parent) for state in sorted(home.glob("runs/*/state.json"))]
+    return [RunFolder(path) for path in _numbered_folders(home) if (path / "state.json").exists()]
+
+
+def new_run_folder(home: Path) -> RunFolder:
+    """Its number follows the highest there, for the operator may have moved older runs away."""
+    highest = max((int(path.name) for path in _numbered_folders(home)), default=0)
+    return RunFolder(private_folder(home / "runs" / f"{highest + 1:06}"))
 
 
 def latest_run(home: Path) -> RunFolder | None:
     return next(reversed(all_runs(home)), None)
+
+
+def _numbered_folders(home: Path) -> list[Path]:
+    return sorted((path for path in home.glob("runs/*") if path.name.isdecimal()), key=lambda path: int(path.name))
 
 
 def reasons(heading: str, by_site: dict[str, str]) -> str:

@@ -1,39 +1,59 @@
-"""A run while it is being conducted: its state, which is always on disk too, and its sites."""
+"""A run while `serve` works on it: its state, which is always on disk too, and its sites."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from pleura_coordinator.state.runs import RunFolder, RunState
+from pleura_coordinator.state.runs import Phase, RunFolder, RunState
+from pleura_coordinator.training.model_delivery import ModelDelivery
 from pleura_coordinator.transport.messaging import Sites
 from pleura_shared.protocol.messages import REASONS, Charge, Refusal, Reply
 
 GRACE_SECONDS = 20  # for sites beyond the quorum to come online, at the start or after a restart
 DEADLINE_SECONDS = 3600  # for a site beyond the quorum that is online but silent
+WRONG_QUESTION = "it answered another question"
+_TICK_SECONDS = 0.1
 
 
-class Ended(Exception):
-    """Its arguments are the run's last phase and the reason."""
+class RunEnded(Exception):
+    def __init__(self, phase: Phase, note: str) -> None:
+        self.phase, self.note = phase, note
 
 
-class LiveRun:
-    def __init__(self, folder: RunFolder, earlier: list[RunState], sites: Sites) -> None:
-        self.folder, self.sites, self.state, self._earlier = folder, sites, folder.read(), earlier
+class ActiveRun:
+    def __init__(self, folder: RunFolder, earlier: list[RunState], sites: Sites, delivery: ModelDelivery) -> None:
+        self.folder, self.sites, self.delivery = folder, sites, delivery
+        self.state, self._earlier = folder.read(), earlier
         self._started = time.monotonic()
 
     @property
-    def age(self) -> float:
-        """Seconds since it was started or resumed."""
-        return time.monotonic() - self._started
+    def is_past_grace(self) -> bool:
+        return time.monotonic() - self._started > GRACE_SECONDS
 
-    def change(self, **fields: object) -> None:
-        if (changed := self.state.model_copy(update=fields)) != self.state:
-            self.folder.write(changed)
-            self.state = changed
+    @property
+    def is_past_deadline(self) -> bool:
+        return time.monotonic() - self._started > DEADLINE_SECONDS
+
+    @contextmanager
+    def editing(self) -> Iterator[RunState]:
+        """What the block changes is on disk when it ends, or none of it is."""
+        draft = self.state.model_copy(deep=True)
+        yield draft
+        if draft != self.state:
+            self.folder.write(draft)
+            self.state = draft
+
+    def stall(self, note: str) -> None:
+        with self.editing() as state:
+            state.stalled = True
+            state.note = note
 
     def tick(self) -> None:
-        """Waits a moment, or until a site has sent something."""
-        self.sites.grid.wait(0.1)
+        """Waits a moment, or until a site has sent something. Earlier runs' models go out meanwhile."""
+        self.sites.grid.wait(_TICK_SECONDS)
+        self.delivery.advance()
         if self.folder.cancel_marker.exists():
-            raise Ended("cancelled", "The operator cancelled it.")
+            raise RunEnded("cancelled", "The operator cancelled it.")
 
     def history(self, site: str) -> tuple[Charge, ...]:
         runs = [run for run in (*self._earlier, self.state) if site in run.noised_patients]
@@ -41,4 +61,4 @@ class LiveRun:
 
 
 def reason(reply: Reply) -> str:
-    return REASONS[reply.code] if isinstance(reply, Refusal) else "it answered another question"
+    return REASONS[reply.code] if isinstance(reply, Refusal) else WRONG_QUESTION

@@ -6,12 +6,13 @@ from contextlib import closing
 
 import torch
 
-from pleura_coordinator.state.runs import Phase
-from pleura_coordinator.training.active_run import Ended, LiveRun
+from pleura_coordinator.training.active_run import ActiveRun, RunEnded
 from pleura_coordinator.training.aggregation import Aggregator, BadSum
-from pleura_coordinator.training.model_delivery import Courier
+from pleura_coordinator.training.plain_sum import PlainSum
 from pleura_coordinator.training.rounds import Rounds
-from pleura_coordinator.training.site_selection import Recruiter
+from pleura_coordinator.training.secure_sum import SecureSum
+from pleura_coordinator.training.site_selection import SiteSelection
+from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import PrivateKey
 from pleura_shared.model.file import Model
@@ -20,48 +21,58 @@ _DELIVERY_SECONDS = 30  # that the launcher is kept waiting; delivery goes on af
 log = logging.getLogger(__name__)
 
 
-def conduct(run: LiveRun, signer: PrivateKey, courier: Courier) -> None:
+def complete_run(run: ActiveRun, signer: PrivateKey) -> None:
     torch.set_num_threads(1)  # averaging is light, and nodes may share this machine
-    ending: tuple[Phase, str] = ("finished", "")
+    ending = RunEnded("finished", "")
     try:
-        with closing(Recruiter(run)) as recruiter:
+        with closing(SiteSelection(run)) as selection:
             if run.state.phase == "waiting":
-                recruiter.gather()
-            _train(run, recruiter)
-    except Ended as end:
-        ending = end.args
+                selection.gather()
+            _train(run, selection)
+    except RunEnded as early:
+        ending = early
     except BadSum as error:
-        ending = "failed", f"In round {run.state.rounds_done + 1}, {error}."
-    if run.state.rounds_done and not run.folder.result.exists():  # the budget is spent, so a cut-short run has one too
-        write_atomically(run.folder.result, _restored(run).model(run.state).to_bytes(signer), private=True)
+        ending = RunEnded("failed", f"In round {run.state.rounds_done + 1}, {error}.")
+
+    try:
+        _write_model(run, signer)
+    except RunEnded as damage:
+        ending = damage
     deadline = time.monotonic() + _DELIVERY_SECONDS
-    while courier.advance() and time.monotonic() < deadline:
+    while run.delivery.advance() and time.monotonic() < deadline:
         run.sites.grid.wait(0.1)
-    run.change(phase=ending[0], note=ending[1])
+    with run.editing() as state:
+        state.phase, state.note, state.stalled = ending.phase, ending.note, False
 
 
-def _train(run: LiveRun, recruiter: Recruiter) -> None:
+def _train(run: ActiveRun, selection: SiteSelection) -> None:
     aggregator, planned = _restored(run), run.state.plan.rounds
-    rounds = Rounds(run, recruiter, aggregator)
+    rounds = Rounds(run, selection, aggregator)
+    summation = SecureSum(run, rounds) if run.state.secure else PlainSum(run, rounds, aggregator)
     for number in range(run.state.rounds_done + 1, planned + 1):
         began = time.monotonic()
-        total, sites = rounds.sum_of(number)
+        total, sites = summation.collect(number)
         aggregator.merge(total, {site: run.state.noised_patients[site] for site in sites})
         aggregator.save(run.folder.checkpoint(number))
-        run.change(
-            rounds_done=number,
-            round_seconds=(*run.state.round_seconds, round(time.monotonic() - began, 3)),
-            rounds_by_site=run.state.rounds_by_site
-            | {site: run.state.rounds_by_site.get(site, 0) + 1 for site in sites},
-            note="",
-        )
+        with run.editing() as state:
+            state.finish_round(sites, time.monotonic() - began)
         run.folder.keep_only_checkpoint(number)
         log.info("Round %d of %d is done, with %d sites.", number, planned, len(sites))
 
 
-def _restored(run: LiveRun) -> Aggregator:
-    torch.manual_seed(0)  # a new structure's head must start the same after a restart
-    aggregator = Aggregator(Model.load(run.folder.start_model), run.state)
-    if run.state.rounds_done:
-        aggregator.restore(run.folder.checkpoint(run.state.rounds_done))
+def _write_model(run: ActiveRun, signer: PrivateKey) -> None:
+    """A run that was cut short has one too, for its budget is spent."""
+    if run.state.rounds_done and not run.folder.result.exists():
+        model = _restored(run).model(run.state)
+        write_atomically(run.folder.result, model.to_bytes(signer), private=True)
+
+
+def _restored(run: ActiveRun) -> Aggregator:
+    try:
+        aggregator = Aggregator(Model.load(run.folder.start_model), run.state)
+        if run.state.rounds_done:
+            aggregator.restore(run.folder.checkpoint(run.state.rounds_done))
+    except PleuraError as error:
+        log.error("The run cannot go on. %s", error)
+        raise RunEnded("failed", str(error)) from error
     return aggregator

@@ -15,6 +15,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.app.message.message import remove_content_from_message
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
 from flwr.server.superlink.linkstate import LinkStateFactory
+from flwr.supercore import telemetry
 from flwr.supercore.constant import (
     FLEET_HTTP_PUBLIC_KEY_HEADER,
     FLWR_IN_MEMORY_DB_NAME,
@@ -57,6 +58,7 @@ class FleetGrid(InMemoryGrid):
     """Flower's grid, but through the object store that remote nodes read from. Its state is in memory only."""
 
     def __init__(self) -> None:
+        telemetry.FLWR_TELEMETRY_ENABLED = "0"  # Flower reads its variable once, as it is imported
         logging.getLogger("flwr").setLevel(logging.CRITICAL)
         self._factory = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager(), ObjectStoreFactory())
         super().__init__(self._factory)
@@ -97,14 +99,14 @@ class FleetGrid(InMemoryGrid):
     def send(self, node_id: int, body: bytes) -> str:
         content = RecordDict({"pleura": ConfigRecord({"body": body})})
         with no_object_id_recompute():  # or the weights are hashed a dozen times
-            (ticket,) = self.push_messages([Message(content, node_id, MessageType.TRAIN)])
+            (message_id,) = self.push_messages([Message(content, node_id, MessageType.TRAIN)])
         if wake := self._polls.get(node_id):
             wake()
-        return ticket
+        return message_id
 
-    def receive(self, ticket: str, key: PublicKey) -> bytes | None:
+    def receive(self, message_id: str, key: PublicKey) -> bytes | None:
         """None until the reply is whole. Raises ConnectionError if it is lost, or not signed by `key`."""
-        for reply in self.pull_messages([ticket]):
+        for reply in self.pull_messages([message_id]):
             record = reply.content.config_records.get("pleura", ConfigRecord()) if reply.has_content() else {}
             body, signature = record.get("body"), record.get("signature")
             if isinstance(body, bytes) and isinstance(signature, bytes) and is_signed(key, body, signature):
@@ -112,30 +114,30 @@ class FleetGrid(InMemoryGrid):
             raise ConnectionError
         return None
 
-    def forget(self, ticket: str) -> None:
-        self.state.delete_messages({ticket})
-        self._store.delete(ticket)
-        if header := self._headers.pop(ticket, None):
+    def forget(self, message_id: str) -> None:
+        self.state.delete_messages({message_id})
+        self._store.delete(message_id)
+        if header := self._headers.pop(message_id, None):
             self._store.delete(header.metadata.message_id)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         for message in messages:
-            ticket = message.metadata.__dict__["_message_id"] = message.object_id
+            message_id = message.metadata.__dict__["_message_id"] = message.object_id
             self._store.preregister(TaskIdentity.run_id, get_object_tree(message))
             for object_id, part in get_all_nested_objects(message).items():
                 self._store.put(object_id, part.deflate())
             self.state.store_message_ins(remove_content_from_message(message))
-            yield ticket
+            yield message_id
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        for ticket in message_ids:
-            if ticket not in self._headers:
+        for message_id in message_ids:
+            if message_id not in self._headers:
                 try:
-                    for header in self.state.get_message_res({ticket}, TaskIdentity.run_id):
-                        self._headers[ticket] = header
+                    for header in self.state.get_message_res({message_id}, TaskIdentity.run_id):
+                        self._headers[message_id] = header
                 except KeyError as error:  # it was withdrawn when its site reconnected
                     raise ConnectionError from error
-            if reply := self._whole(self._headers.get(ticket)):
+            if reply := self._whole(self._headers.get(message_id)):
                 yield reply
 
     def _registered(self, member: Member) -> tuple[int, str]:
@@ -197,11 +199,11 @@ class FleetGrid(InMemoryGrid):
 
     async def _hold(self, node_id: int) -> bool:
         """Waits for a message. False if the poll is a dead process's, for a message that it took would be lost."""
-        bell, loop = asyncio.Event(), asyncio.get_running_loop()
-        wake = self._polls[node_id] = lambda: loop.call_soon_threadsafe(bell.set)
+        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        wake = self._polls[node_id] = lambda: loop.call_soon_threadsafe(woken.set)
         if not self._unread(node_id):
             with suppress(TimeoutError):
-                await asyncio.wait_for(bell.wait(), POLL_SECONDS)
+                await asyncio.wait_for(woken.wait(), POLL_SECONDS)
         return self._polls.get(node_id) is wake
 
     def _unread(self, node_id: int) -> set[str]:

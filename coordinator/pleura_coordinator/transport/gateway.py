@@ -5,6 +5,7 @@ import logging
 import ssl
 import time
 from collections import deque
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from pleura_coordinator.state.roster import Roster
-from pleura_coordinator.transport.connection_limits import Door
+from pleura_coordinator.transport.connection_limits import ConnectionLimiter
 from pleura_coordinator.transport.flower import KEY_HEADER, FleetGrid, key_header
 from pleura_shared import __version__
 from pleura_shared.errors import PleuraError
@@ -21,21 +22,33 @@ from pleura_shared.protocol.messages import MAX_BODY_BYTES, PROTOCOL, PROTOCOL_H
 
 FAILURES_A_MINUTE = 10  # to enrol, from one address
 _MAX_ENROLMENT_BYTES, _REMEMBERED_FAILURES = 8192, 10_000
-_FLEET_ROUTES = "activate-node deactivate-node send-node-heartbeat pull-messages pull-object confirm-message-received"
-_FLEET_PATHS = {f"/v1/fleet/{route}" for route in (*_FLEET_ROUTES.split(), "push-messages", "push-object")}
+_FLEET_PATHS = {
+    "/v1/fleet/activate-node",
+    "/v1/fleet/deactivate-node",
+    "/v1/fleet/send-node-heartbeat",
+    "/v1/fleet/pull-messages",
+    "/v1/fleet/pull-object",
+    "/v1/fleet/confirm-message-received",
+    "/v1/fleet/push-messages",
+    "/v1/fleet/push-object",
+}
 log = logging.getLogger(__name__)
 
 
-def certificate_protocol(door: Door) -> type[H11Protocol]:
+def certificate_protocol(limiter: ConnectionLimiter) -> type[H11Protocol]:
     """uvicorn does not show an application its client's certificate, so this puts its key in the request's state."""
 
     class Protocol(H11Protocol):
+        def __init__(self, *, app_state: dict[str, Any], **options: Any) -> None:
+            self._own_state = app_state | {"key": None}
+            super().__init__(app_state=self._own_state, **options)
+
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
-            self.app_state = {"key": None}
             if certificate := transport.get_extra_info("ssl_object").getpeercert(binary_form=True):
-                self.app_state["key"] = key_header(certified_key(ssl.DER_cert_to_PEM_cert(certificate)))
-                door.recognise(transport.get_extra_info("socket").fileno(), self.app_state["key"])
+                key = key_header(certified_key(ssl.DER_cert_to_PEM_cert(certificate)))
+                self._own_state["key"] = key
+                limiter.identify(transport.get_extra_info("socket").fileno(), key)
 
     return Protocol
 
@@ -58,16 +71,18 @@ class Gateway:
         limit = _MAX_ENROLMENT_BYTES if enrolling else MAX_BODY_BYTES
         if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > limit:
             return PlainTextResponse(f"A body must state its length, of at most {limit} bytes.", 413)
-        if request.headers.get(PROTOCOL_HEADER, str(PROTOCOL)) != str(PROTOCOL):
-            return PlainTextResponse(f"{__version__}, with protocol {PROTOCOL}", 426)
-        if enrolling:
-            return await self._enrol(request)
-        if request.url.path not in _FLEET_PATHS:
+        if not enrolling and request.url.path not in _FLEET_PATHS:
             return PlainTextResponse("Not found.", 404)
-        for member in self._roster.read().members.values():
-            if request.state.key == request.headers.get(KEY_HEADER) == self._grid.header_of(member):
-                return self._fleet
-        return PlainTextResponse("This needs the certificate of an enrolled site.", 403)
+        if not enrolling and not self._is_from_a_member(request):
+            return PlainTextResponse("This needs the certificate of an enrolled site.", 403)
+        if request.headers.get(PROTOCOL_HEADER) != str(PROTOCOL):
+            return PlainTextResponse(f"{__version__}, with protocol {PROTOCOL}", 426)
+        return await self._enrol(request) if enrolling else self._fleet
+
+    def _is_from_a_member(self, request: Request) -> bool:
+        """The key that TLS proved must be the one that Flower will check, and be on the roster."""
+        key, members = request.state.key, self._roster.read().members.values()
+        return key == request.headers.get(KEY_HEADER) and key in map(self._grid.header_of, members)
 
     async def _enrol(self, request: Request) -> Response:
         now, address = time.monotonic(), request.client.host if request.client else ""
@@ -75,7 +90,8 @@ class Gateway:
             self._failures.popleft()
         if sum(host == address for _, host in self._failures) >= FAILURES_A_MINUTE:
             return PlainTextResponse("too many attempts came from this address. Wait a minute.", 429)
-        self._failures.append(attempt := (now, address))  # until it succeeds, so that attempts at once count too
+        attempt = now, address
+        self._failures.append(attempt)  # until it succeeds, so that attempts at once count too
         try:
             enrolment = Enrolment.model_validate_json(await request.body())
             certificate = self._roster.enrol(enrolment)

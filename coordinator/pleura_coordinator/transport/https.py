@@ -14,9 +14,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from pleura_coordinator.admin.status_page import status_page
-from pleura_coordinator.state.certificate_authority import Authority
+from pleura_coordinator.state.certificate_authority import CertificateAuthority
 from pleura_coordinator.state.home import CoordinatorHome, Settings
-from pleura_coordinator.transport.connection_limits import Door
+from pleura_coordinator.transport.connection_limits import ConnectionLimiter
 from pleura_coordinator.transport.flower import FleetGrid
 from pleura_coordinator.transport.gateway import Gateway, certificate_protocol
 from pleura_coordinator.transport.messaging import Sites
@@ -30,19 +30,20 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def listening(
+def open_ports(
     home: CoordinatorHome, host: str, port: int, bind: str | None = None, page_port: int | None = None
 ) -> Iterator[Sites]:
     """Sets the home up if need be, and keeps both ports open in threads."""
     busy = f"A coordinator is already serving from {home.root}."
     with suppress(ValueError, OSError):  # the usual 1024 open files are too few for the limits on connections
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with ExitStack() as held:
         held.enter_context(exclusively(private_folder(home.root) / "starting.lock", busy))
-        door = held.enter_context(Door(_listen(bind or _interface(host), port)))
+        limiter = held.enter_context(ConnectionLimiter(_bound_socket(bind or _interface(host), port)))
         page = held.enter_context(_page_socket(home, page_port))
-        authority = Authority(home.root)
-        address = Address(host=host, port=door.getsockname()[1], authority=authority.certificate_file.read_text())
+        authority = CertificateAuthority(home.root)
+        address = Address(host=host, port=limiter.getsockname()[1], authority=authority.certificate_file.read_text())
         home.store_settings(Settings(address=address, page_port=page.getsockname()[1]))
         sites = Sites(home, FleetGrid())
         sites.online()
@@ -51,7 +52,9 @@ def listening(
         tls.minimum_version = ssl.TLSVersion.TLSv1_3
         tls.verify_mode = ssl.CERT_OPTIONAL  # a site that is enrolling has none; the gateway checks route by route
         held.enter_context(_kept_certified(tls, home, authority, host))
-        held.enter_context(_serving(Gateway(sites.roster, sites.grid), door, tls, http=certificate_protocol(door)))
+        held.enter_context(
+            _serving(Gateway(sites.roster, sites.grid), limiter, tls, http=certificate_protocol(limiter))
+        )
         held.enter_context(_serving(status_page(home.root), page, None, limit_concurrency=64))
         held.enter_context(exclusively(home.serving_lock, busy))
         log.info("Serving at %s. The status page is http://127.0.0.1:%d/", address.url, page.getsockname()[1])
@@ -59,7 +62,9 @@ def listening(
 
 
 @contextmanager
-def _kept_certified(tls: ssl.SSLContext, home: CoordinatorHome, authority: Authority, host: str) -> Iterator[None]:
+def _kept_certified(
+    tls: ssl.SSLContext, home: CoordinatorHome, authority: CertificateAuthority, host: str
+) -> Iterator[None]:
     key_file, certificate_file, stop = home.root / "server.key", home.root / "server.crt", threading.Event()
 
     def certify() -> None:
@@ -84,7 +89,7 @@ def _kept_certified(tls: ssl.SSLContext, home: CoordinatorHome, authority: Autho
 def _serving(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, **options: Any) -> Iterator[None]:
     config = uvicorn.Config(
         app,
-        loop="asyncio",  # uvloop would bypass the door
+        loop="asyncio",  # uvloop would bypass the limiter
         ws="none",
         lifespan="off",
         log_level="critical",  # it would give a traceback for each broken connection
@@ -109,8 +114,8 @@ def _page_socket(home: CoordinatorHome, port: int | None) -> socket.socket:
     """The port that was asked for; otherwise the last one used, if it is still free."""
     if port is None and home.is_set_up:
         with suppress(PleuraError):
-            return _listen("127.0.0.1", home.settings().page_port)
-    return _listen("127.0.0.1", port or 0)
+            return _bound_socket("127.0.0.1", home.settings().page_port)
+    return _bound_socket("127.0.0.1", port or 0)
 
 
 def _interface(host: str) -> str:
@@ -119,10 +124,12 @@ def _interface(host: str) -> str:
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
     except ValueError:
         return "0.0.0.0"
-    return str(address) if address.is_loopback else "::" if address.version == 6 else "0.0.0.0"
+    if address.is_loopback:
+        return str(address)
+    return "::" if address.version == 6 else "0.0.0.0"
 
 
-def _listen(interface: str, port: int) -> socket.socket:
+def _bound_socket(interface: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server(
             (interface, port), family=socket.AF_INET6 if ":" in interface else socket.AF_INET

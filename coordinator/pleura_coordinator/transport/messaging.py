@@ -41,7 +41,7 @@ class Exchange:
 
     def __init__(self, sites: Sites, instruction: Callable[[str], Instruction]) -> None:
         self._sites, self._instruction = sites, instruction
-        self._open: dict[str, str] = {}  # the ticket of each site's unanswered message
+        self._open: dict[str, str] = {}  # the message_id of each site's unanswered message
         self._asked_in: dict[str, Session] = {}
         self._not_before: dict[str, float] = {}  # unless it has reconnected
         self.replies: dict[str, Reply] = {}

@@ -41,18 +41,30 @@ def _options(
     pass
 
 
+def _hang_up(number: int, _frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # the shell passes the terminal's on, which must not cut the tidying short
+    raise KeyboardInterrupt
+
+
+def _tidy_up_when_stopped() -> None:
+    """Temporary folders hold decoded films, so a stopped service or a closed terminal must unwind as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
+
+
 def main() -> None:
     hold_lifeline()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has an ε
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped service tidies up
+    _tidy_up_when_stopped()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for package in ("pleura_node", "pleura_coordinator"):
         logger = logging.getLogger(package)
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
-        logger.propagate = False  # Opacus gives the root logger a handler of its own
+        logger.propagate = False  # a library may give the root logger a handler of its own
     for library in ("pydicom", "pynetdicom"):  # they log header values
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
     try:

@@ -64,7 +64,7 @@ def run(
     min_sites: Annotated[int, typer.Option(min=1, help="How many sites each round needs.")] = 2,
     model: ModelIn = None,
     translator: Translator = True,
-    secure_aggregation: Annotated[bool, typer.Option(help="Mask updates, if three or more sites accept.")] = True,
+    secure_aggregation: Annotated[bool, typer.Option(help="Show only the sum, if three or more accept.")] = True,
     home: Home = HOME,
 ) -> None:
     """Train a model with the sites that accept the plan."""

@@ -103,7 +103,7 @@ def audit(
     """
     from pleura_node.privacy.audit import audit
 
-    finding = audit(epsilon, trials)
-    show_json(finding.model_dump()) if as_json else show(finding.in_words())
-    if not finding.passed:
+    result = audit(epsilon, trials)
+    show_json(result.model_dump()) if as_json else show(result.in_words())
+    if not result.passed:
         raise PleuraError("The audit found more leakage than is claimed. Do not join a federation with this install.")

@@ -9,7 +9,7 @@ import typer
 from platformdirs import user_data_path
 
 from pleura.cli.options import Home, Json, Labelled, OneFilm, examples, group, show, show_json
-from pleura.lifeline import in_a_hurry
+from pleura.lifeline import skips_reply_timing
 from pleura_shared.errors import PleuraError
 
 app = group(
@@ -20,6 +20,15 @@ app = group(
 HOME = user_data_path("pleura") / "node"
 Budget = Annotated[float | None, typer.Option("--budget", metavar="EPSILON", help="The site's lifetime ε; at first 4.")]
 Cap = Annotated[float | None, typer.Option(metavar="EPSILON", help="The most that one run may cost; at first 2.")]
+Structures = Annotated[
+    str | None, typer.Option(metavar="A,B", help="What the site labels, or 'none'. Default: the mask folders' names.")
+]
+
+
+def _names(structures: str | None) -> list[str] | None:
+    if not structures:
+        return None
+    return [] if structures == "none" else structures.strip(", ").split(",")
 
 
 @app.command(epilog=examples("node join --site north --data /data/chests --invite TOKEN"))
@@ -31,7 +40,7 @@ def join(
     ] = None,
     budget: Budget = None,
     cap: Cap = None,
-    structures: Annotated[str | None, typer.Option(metavar="A,B", help="Default: the mask folders' names.")] = None,
+    structures: Structures = None,
     one_film_per_patient: OneFilm = False,
     home: Home = HOME,
 ) -> None:
@@ -46,23 +55,24 @@ def join(
             token=invite,
             budget=budget,
             cap=cap,
-            structures=structures.strip(", ").split(",") if structures else None,
+            structures=_names(structures),
             one_film_per_patient=one_film_per_patient,
-            in_a_hurry=in_a_hurry(),
+            skip_reply_timing=skips_reply_timing(),
         )
 
 
 @app.command(epilog=examples("node check /data/chests"))
-def check(labelled: Labelled, one_film_per_patient: OneFilm = False, home: Home = HOME) -> None:
+def check(
+    labelled: Labelled, structures: Structures = None, one_film_per_patient: OneFilm = False, home: Home = HOME
+) -> None:
     """Say what would be trained on, and what is wrong. Nothing is sent or kept."""
-    from pleura_node.datasets.cohort import load_cohort
-    from pleura_node.datasets.folder import LabelledFolder
+    from pleura_node.federation.site_films import read_site
 
     with TemporaryDirectory(prefix="pleura-", dir=home if home.is_dir() else None) as cache:
-        cohort = load_cohort(LabelledFolder(labelled), Path(cache), one_film_per_patient=one_film_per_patient)
-    show([cohort.summary(), *cohort.warnings])
-    if cohort.errors:
-        raise PleuraError("\n".join(cohort.errors))
+        films = read_site(labelled, Path(cache), _names(structures), one_film_per_patient=one_film_per_patient)
+    show(films.report)
+    if films.errors:
+        raise PleuraError("\n".join(films.errors))
 
 
 @app.command(epilog=examples("node status"))
@@ -79,11 +89,12 @@ def log(as_json: Json = False, home: Home = HOME) -> None:
     """List all that has left the site, and each decision of its operator."""
     from pleura_node.federation.admin import event_in_words, verified_log
 
-    book = verified_log(home)
+    tx = verified_log(home)
     if as_json:
-        show_json([e.model_dump(mode="json") | {"hash": h} for e, h in zip(book.entries, book.hashes, strict=True)])
+        chain = zip(tx.entries, tx.hashes, strict=True)
+        show_json([entry.model_dump(mode="json") | {"hash": chained} for entry, chained in chain])
     else:
-        show(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {event_in_words(entry.what)}" for entry in book.entries)
+        show(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {event_in_words(entry.what)}" for entry in tx.entries)
 
 
 @app.command(epilog=examples("node verify"))
@@ -91,8 +102,8 @@ def verify(home: Home = HOME) -> None:
     """Check the log's hash chain, and the stored copy of every update."""
     from pleura_node.federation.admin import verified_log
 
-    book = verified_log(home)
-    show([f"All {len(book.entries)} entries are intact. The last hash is {book.hashes[-1]}."])
+    tx = verified_log(home)
+    show([f"All {len(tx.entries)} entries are intact. The last hash is {tx.hashes[-1]}."])
 
 
 @app.command(epilog=examples("node budget --budget 6 --cap 1"))

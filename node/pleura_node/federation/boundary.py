@@ -5,40 +5,52 @@ are listed in `pleura_shared.protocol.messages`. Each is in the ledger before it
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from cryptography.exceptions import InvalidTag
 
 from pleura_node.federation.home import NodeHome
-from pleura_node.privacy.events import Account, Charged, Recovered, Sent, Trained
-from pleura_node.privacy.ledger import Book, Ledger
+from pleura_node.privacy.events import Account, Charged, Opened, Recovered, Sampled, Sent, Trained
+from pleura_node.privacy.ledger import Ledger, Transaction
 from pleura_node.privacy.mechanism import Patient, noised_count, private_step
 from pleura_node.privacy.reply_timing import Schedule
+from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import digest, own_key
 from pleura_shared.model import weights
-from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.model.networks import CoDAFew
-from pleura_shared.protocol import messages as wire
-from pleura_shared.protocol import weighting as votes
+from pleura_shared.protocol import messages, weighting
 from pleura_shared.protocol.accounting import epsilon_of
-from pleura_shared.protocol.messages import Code, Plan, Reply, Round, Update
-from pleura_shared.protocol.secure_aggregation import Masker
+from pleura_shared.protocol.messages import SMALL_DELTA, Code, Plan, Reply, Round, Update
+from pleura_shared.protocol.secure_aggregation import Pads
 
+_ROUNDING = 1e-6  # by which another processor's ε for the same plan may differ
 log = logging.getLogger(__name__)
 
 
 class _Refuse(Exception):
-    """Its one argument is a `Code`."""
+    def __init__(self, code: Code) -> None:
+        self.code = code
 
 
 class Boundary:
-    def __init__(self, home: NodeHome, ledger: Ledger, patients: Sequence[Patient], schedule: Schedule | None) -> None:
-        """Only a simulation, whose coordinator holds the films anyway, may go without a schedule."""
+    def __init__(
+        self,
+        home: NodeHome,
+        ledger: Ledger,
+        patients: Sequence[Patient],
+        schedule: Schedule | None,
+        check_films: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Only a simulation, whose coordinator holds the films anyway, may go without a schedule.
+
+        `check_films` raises OSError if the films can no longer be read. It must look at no patient's.
+        """
         self._home, self._ledger, self._patients, self._schedule = home, ledger, patients, schedule
+        self._check_films = check_films
         self._key = own_key(home.key)
 
     def answer(self, body: bytes) -> bytes:
@@ -46,79 +58,121 @@ class Boundary:
         try:
             return self._answer(body)
         except _Refuse as refusal:
-            code = refusal.args[0]
+            code = refusal.code
         except PleuraError:
             raise
         except Exception as error:
             log.error("%s. The coordinator is told only of a fault.", error, exc_info=not isinstance(error, OSError))
             code = Code.FAILED
         log.info("Refused an instruction: %s.", code)
-        with self._ledger.transaction() as book:
-            return _record(book, wire.Refusal(code=code))
+        with self._ledger.transaction() as tx:
+            return _record(tx, messages.Refusal(code=code))
 
     def _answer(self, body: bytes) -> bytes:
         try:
-            asked = wire.INSTRUCTION.validate_json(body)
+            asked = messages.INSTRUCTION.validate_json(body)
         except ValueError:
             raise _Refuse(Code.MALFORMED) from None
-        with self._ledger.transaction() as book:
-            if forgotten := book.account.unknown(asked.history):
-                book.add(Recovered(source="coordinator", charges=forgotten))
-            opened = book.account.opened
-        masker, run = Masker(opened.site, self._key, asked.plan.run), asked.plan.run
-        if isinstance(asked, Round):
-            return self._round(asked, masker)
+        with self._ledger.transaction() as tx:
+            if forgotten := tx.account.unknown(asked.history):
+                tx.add(Recovered(source="coordinator", charges=forgotten))
+            policy = tx.account.opened
+        pads = Pads(policy.site, self._key, asked.plan.run)
+        match asked:
+            case messages.Offer():
+                return self._offer(asked.plan, policy, pads)
+            case Round():
+                return self._round(asked, policy, pads)
+            case messages.SeedRequest():
+                return self._seed(asked, pads)
+            case messages.Delivery():
+                return self._delivery(asked)
 
-        with self._ledger.transaction() as book:
-            if isinstance(asked, wire.Delivery):
-                if run not in book.account.runs or not self._home.accept_model(run, asked.model):
-                    raise _Refuse(Code.MALFORMED)
-                return _record(book, wire.Receipt(run=run))
-            _check(book.account, asked.plan)
-            if isinstance(asked, wire.Offer):
-                return _record(book, wire.Acceptance(run=run, structures=opened.structures, mask_key=masker.public_key))
-            try:
-                seed = masker.open(asked.box, asked.number, asked.peers)
-            except (InvalidTag, ValueError):
-                raise _Refuse(Code.MALFORMED) from None
-            return _record(book, wire.Seed(run=run, number=asked.number, seed=seed))
+    def _offer(self, plan: Plan, policy: Opened, pads: Pads) -> bytes:
+        self._check_films()
+        acceptance = messages.Acceptance(run=plan.run, structures=policy.structures, exchange_key=pads.public_key)
+        with self._ledger.transaction() as tx:
+            _check(tx.account, plan)
+            return _record(tx, acceptance)
 
-    def _round(self, asked: Round, masker: Masker) -> bytes:
-        """Charge the run, take the round's one noised step, and release it, masked if the run is."""
+    def _round(self, asked: Round, policy: Opened, pads: Pads) -> bytes:
+        """Charge the run, take and store the round's one noised step, and release it, padded if the run is secure."""
+        with self._ledger.transaction() as tx:
+            _check(tx.account, asked.plan)
+            objective = _objective(asked, policy, pads)
+            count = self._charge(tx, asked, objective).noised_patients
+            stored = tx.account.runs[asked.plan.run].updates.get(asked.number)
+            update = Update.model_validate_json(tx.kept_update(stored)) if stored else None
+
+        if update is None:
+            update = self._step(asked, objective, count)
+        reply = _padded(update, asked, objective, pads) if asked.peers else update
+
+        with self._ledger.transaction() as tx:
+            _check(tx.account, asked.plan)  # the operator may have paused meanwhile
+            epsilon = tx.account.runs[asked.plan.run].epsilon
+            log.info("Sending round %d of %d, in a run of ε = %.3f.", asked.number, asked.plan.rounds, epsilon)
+            return _record(tx, reply)
+
+    def _charge(self, tx: Transaction, asked: Round, objective: Objective) -> Charged:
+        """The first round pays for the whole run, before its step: even a refusal's timing would show the count."""
         plan = asked.plan
-        with self._ledger.transaction() as book:
-            account = book.account
-            _check(account, plan)
-            objective = _objective(asked, account, masker)
-            if plan.run not in account.runs:  # before the step, for even a refusal's timing would show the count
-                count = noised_count(len(self._patients), plan)
-                book.add(Charged(plan=plan, epsilon=epsilon_of(plan), noised_patients=count, masked=bool(asked.peers)))
-            run = account.runs[plan.run]
-            assert run.charge
-            if run.charge.masked != bool(asked.peers):
+        if (run := tx.account.runs.get(plan.run)) and run.charge:
+            if run.charge.secure_aggregation != bool(asked.peers):
                 raise _Refuse(Code.OUTSIDE_PLAN)
-            earlier = run.updates.get(asked.number)
-            update = Update.model_validate_json(book.kept_update(earlier)) if earlier else None
-
-        update = update or self._step(asked, objective, run.charge.noised_patients)
-        reply = _masked(update, asked, objective, masker) if asked.peers else update
-
-        with self._ledger.transaction() as book:
-            _check(book.account, plan)  # the operator may have paused meanwhile
-            if not earlier:
-                book.add(Trained(run=plan.run, number=asked.number, sha256=book.keep_update(update)))
-            log.info("Sending round %d of %d, in a run of ε = %.3f.", asked.number, plan.rounds, run.epsilon)
-            return _record(book, reply)
+            return run.charge
+        self._check_films()
+        objective.gradient(Example.phantom(0), seed=0)  # a machine that cannot train raises here, and pays nothing
+        charge = Charged(
+            plan=plan,
+            epsilon=epsilon_of(plan),
+            epsilon_at_small_delta=epsilon_of(plan, SMALL_DELTA),
+            noised_patients=noised_count(len(self._patients), plan),
+            secure_aggregation=bool(asked.peers),
+        )
+        tx.add(charge)
+        return charge
 
     def _step(self, asked: Round, objective: Objective, count: int) -> Update:
+        """A round draws patients once. If that step was lost, however it was, the round gets noise alone."""
+        run, number = asked.plan.run, asked.number
+        self._check_films()
+        with self._ledger.transaction() as tx:
+            if number in tx.account.runs[run].sampled:
+                log.warning("The step of round %d was lost, so this round is answered without the patients.", number)
+                patients: Sequence[Patient] = ()
+            else:
+                tx.add(Sampled(run=run, number=number))
+                patients = self._patients
+
         with self._schedule.slot(objective, asked.plan, count) if self._schedule else nullcontext():
-            private_step(objective, self._patients, asked.plan, count)
-        # Mended and not refused: a second try would be a second look at the patients.
+            private_step(objective, patients, asked.plan, count)
         trained = weights.made_sane(weights.flatten(objective.network.parameters()))
-        return Update(run=asked.plan.run, number=asked.number, noised_patients=count, weights=weights.encode(trained))
+        update = Update(run=run, number=number, noised_patients=count, weights=weights.encode(trained))
+
+        with self._ledger.transaction() as tx:
+            tx.add(Trained(run=run, number=number, sha256=tx.keep_update(update)))
+        return update
+
+    def _seed(self, asked: messages.SeedRequest, pads: Pads) -> bytes:
+        with self._ledger.transaction() as tx:
+            _check(tx.account, asked.plan)
+            try:
+                seed = pads.open(asked.box, asked.number, asked.peers)
+            except (InvalidTag, ValueError):
+                raise _Refuse(Code.MALFORMED) from None
+            return _record(tx, messages.Seed(run=asked.plan.run, number=asked.number, seed=seed))
+
+    def _delivery(self, asked: messages.Delivery) -> bytes:
+        run = asked.plan.run
+        with self._ledger.transaction() as tx:
+            if run not in tx.account.runs or not self._home.accept_model(run, asked.model):
+                raise _Refuse(Code.MALFORMED)
+            return _record(tx, messages.Receipt(run=run))
 
 
 def _check(account: Account, plan: Plan) -> None:
+    """Refuses a plan that the site has not paid for, and may not."""
     if account.state != "active":
         raise _Refuse(Code.PAUSED)
     if run := account.runs.get(plan.run):
@@ -126,39 +180,44 @@ def _check(account: Account, plan: Plan) -> None:
             raise _Refuse(Code.RUN_CLOSED)
         if run.charge.plan != plan:
             raise _Refuse(Code.OUTSIDE_PLAN)
-    elif not (epsilon := epsilon_of(plan)) <= plan.epsilon * (1 + 1e-6):  # another processor may round differently
+        return
+    epsilon = epsilon_of(plan)
+    if not epsilon <= plan.epsilon * (1 + _ROUNDING):
         raise _Refuse(Code.TOO_LITTLE_NOISE)
-    elif epsilon > account.epsilon_left:
+    if epsilon > account.epsilon_left or not account.has_delta_left:
         raise _Refuse(Code.OVER_BUDGET)
-    elif epsilon > account.limits.cap:
+    if epsilon > account.limits.cap:
         raise _Refuse(Code.OVER_CAP)
 
 
-def _objective(asked: Round, account: Account, masker: Masker) -> Objective:
-    site = account.opened.site
+def _objective(asked: Round, policy: Opened, pads: Pads) -> Objective:
+    """Refuses a round that could not be carried through, before anything is spent on it."""
     if not 1 <= asked.number <= asked.plan.rounds:
         raise _Refuse(Code.OUTSIDE_PLAN)
-    if site not in asked.sites or (asked.peers and asked.peers.get(site) != masker.public_key):
-        raise _Refuse(Code.MALFORMED)
-    network = CoDAFew(Dimensions(), len(asked.structures), len(asked.sites))
+    network = CoDAFew(asked.dimensions, len(asked.structures), len(asked.sites))
     try:
+        site = asked.sites.index(policy.site)
         weights.assign(network.parameters(), weights.decode(asked.weights))
+        if asked.peers:
+            pads.check_peers(asked.peers)
     except (ValueError, RuntimeError):
         raise _Refuse(Code.MALFORMED) from None
     # A mask is used only if the operator declared its structure; no film has one for the empty name.
-    structures = tuple(name if name in account.opened.structures else "" for name in asked.structures)
-    return Objective(network.to(best_device()), structures, asked.sites.index(site), translating=asked.translating)
+    structures = tuple(name if name in policy.structures else "" for name in asked.structures)
+    return Objective(network.to(best_device()), structures, site, translating=asked.translating)
 
 
-def _masked(update: Update, asked: Round, objective: Objective, masker: Masker) -> wire.Masked:
-    trained = votes.trained_by(objective.network, objective.site, asked.structures, objective.structures)
+def _padded(update: Update, asked: Round, objective: Objective, pads: Pads) -> messages.PaddedUpdate:
+    trained = weighting.trained_by(objective.network, objective.site, asked.structures, objective.structures)
     before, after = weights.decode(asked.weights), weights.decode(update.weights)
-    term = votes.contribution(before, after, update.noised_patients, trained)
-    words, boxes = masker.mask(term.numpy(), asked.number, asked.peers)
-    return wire.Masked(**update.model_dump(include={"run", "number", "noised_patients"}), weights=words, boxes=boxes)
+    term = weighting.contribution(before, after, update.noised_patients, trained)
+    words, boxes = pads.pad(term.numpy(), asked.number, asked.peers)
+    return messages.PaddedUpdate(
+        run=update.run, number=update.number, noised_patients=update.noised_patients, weights=words, boxes=boxes
+    )
 
 
-def _record(book: Book, reply: Reply) -> bytes:
+def _record(tx: Transaction, reply: Reply) -> bytes:
     body = reply.model_dump_json().encode()
-    book.add(Sent(sha256=digest(body), size=len(body), **reply.model_dump(include={"kind", "run", "number", "code"})))
+    tx.add(Sent(sha256=digest(body), size=len(body), **reply.model_dump(include={"kind", "run", "number", "code"})))
     return body

@@ -11,6 +11,7 @@ from pleura_shared import __version__
 from pleura_shared.protocol.messages import PROTOCOL
 
 _NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _WRONG_ADDRESS = 9, 10, 62, 64  # OpenSSL's X509_V_ERR codes
+_MAX_SKEW_SECONDS = 5  # that Flower allows a signed request
 _SET_CLOCKS = "set both machines' clocks by NTP"
 
 
@@ -45,6 +46,8 @@ def _describe_certificate(code: int) -> str:
 
 
 def _describe_answer(response: httpx.Response) -> str:
+    if response.status_code == httpx.codes.FORBIDDEN:
+        return "it has revoked this site; ask its operator for a new invite, and start the node again with that"
     if response.status_code == httpx.codes.UPGRADE_REQUIRED:
         return (
             f"it runs pleura {response.text[:40]}, and this site has {__version__}, with protocol {PROTOCOL}; "
@@ -52,7 +55,7 @@ def _describe_answer(response: httpx.Response) -> str:
         )
     if response.status_code == httpx.codes.UNAUTHORIZED and "date" in response.headers:
         ahead = time.time() - parsedate_to_datetime(response.headers["date"]).timestamp()
-        if abs(ahead) > 5:
+        if abs(ahead) > _MAX_SKEW_SECONDS:
             way = "ahead of" if ahead > 0 else "behind"
             return f"this machine's clock is about {round(abs(ahead), -1):.0f} s {way} the coordinator's; {_SET_CLOCKS}"
     return f"it answered {response.status_code} {response.reason_phrase}"

@@ -17,6 +17,7 @@ from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
+from flwr.supercore import telemetry
 from flwr.supercore.inflatable import inflatable_protobuf_utils as transfer
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, no_object_id_recompute
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
@@ -35,7 +36,6 @@ from pleura_shared.protocol.messages import HEADERS
 _HEARTBEAT_EVERY, _HEARTBEAT_PROMISED = 3.0, 10.0  # Flower accepts no shorter promise
 RETRY_SECONDS, RENEWAL_CHECK_SECONDS = 2.0, 3600.0
 _SILENCE_SECONDS = 60  # in which no byte moves; a slow link may take longer over a whole message
-_REVOKED = "The coordinator has revoked this site. Ask its operator for a new invite."
 log = logging.getLogger(__name__)
 
 
@@ -55,6 +55,7 @@ def client_app(answer: Callable[[bytes], bytes], key: PrivateKey) -> ClientApp:
 
 class Link:
     def __init__(self, home: NodeHome, coordinator: Address, answer: Callable[[bytes], bytes]) -> None:
+        telemetry.FLWR_TELEMETRY_ENABLED = "0"  # Flower reads its variable once, as it is imported
         key, self._tls = own_key(home.key), trusting_only(coordinator)
         signer = NodeAuthHttpInterceptor(key, key.public_key())
         self._fleet = FleetHttpClient(
@@ -69,7 +70,10 @@ class Link:
         self._stopped = threading.Event()
 
     def serve(self, should_stop: Callable[[], bool]) -> None:
-        """Answer instructions, and reconnect after any fault of the link. The coordinator holds each poll open."""
+        """Answer instructions, and reconnect after any fault of the link. The coordinator holds each poll open.
+
+        No answer of the coordinator's ends this, not even a revocation, or it could time the node's restarts at will.
+        """
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
         last_fault = ""
         try:
@@ -82,10 +86,9 @@ class Link:
                     raise
                 except Exception as error:
                     self._node = None
-                    if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == httpx.codes.FORBIDDEN:
-                        raise PleuraError(_REVOKED) from error
                     if (fault := describe(error)) != last_fault:
-                        log.warning("No link to %s: %s. Trying again.", self._coordinator.url, last_fault := fault)
+                        log.warning("No link to %s: %s. Trying again.", self._coordinator.url, fault)
+                    last_fault = fault
                     time.sleep(RETRY_SECONDS)
         finally:
             self._stopped.set()

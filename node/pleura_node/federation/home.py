@@ -13,6 +13,7 @@ from pleura_shared.model.card import read_card
 from pleura_shared.model.signature import read_signer
 from pleura_shared.records import Stored
 
+_WHOLE = "whole"  # a marker in the cache, which goes if the cache is cleared
 log = logging.getLogger(__name__)
 
 
@@ -42,6 +43,10 @@ class NodeHome:
         return self.root / "ledger.sqlite"
 
     @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
     def has_joined(self) -> bool:
         return self.membership_file.exists() or self.ledger_file.exists()
 
@@ -56,8 +61,9 @@ class NodeHome:
         membership, arrived = self.membership(), private_folder(self.root / "models") / ".arriving"
         write_atomically(arrived, content, private=True)
         try:
-            runs = {spend.run for spend in read_card(arrived).privacy}
-            if run not in runs or not membership or read_signer(arrived) != membership.coordinator.fingerprint:
+            is_of_the_run = any(spend.run == run for spend in read_card(arrived).privacy)
+            is_signed = membership and read_signer(arrived) == membership.coordinator.fingerprint
+            if not (is_of_the_run and is_signed):
                 return False
             write_atomically(self.model_file(run), content, private=True)
         except PleuraError:
@@ -66,6 +72,14 @@ class NodeHome:
             arrived.unlink()
         log.info("The run's model has come, and is kept at %s.", self.model_file(run))
         return True
+
+    def mark_cache_whole(self) -> None:
+        write_atomically(self.cache / _WHOLE, b"", private=True, durable=False)
+
+    def check_cache(self) -> None:
+        """It looks only at the marker: a look at each film would take a time that shows how many there are."""
+        if not (self.cache / _WHOLE).exists():
+            raise FileNotFoundError(f"The film cache {self.cache} was removed. Start the node again to rebuild it")
 
     def ledger(self) -> Ledger:
         if not self.has_joined:

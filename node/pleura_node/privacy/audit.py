@@ -24,9 +24,10 @@ from pleura_shared.protocol.messages import DELTA
 from pleura_shared.records import Record
 
 _CANARY_SIZE = 1000.0  # times its real gradient: clipping must undo this
+_ONE_SIDED_CONFIDENCE = 0.975  # two such limits hold together at 95%
 
 
-class Finding(Record):
+class AuditResult(Record):
     claimed_epsilon: float
     lower_bound: float  # on ε, with 95% confidence
     trials: int
@@ -54,7 +55,7 @@ class _WithCanary(Objective):
         return super().gradient(example, seed)
 
 
-def audit(epsilon: float = 1.0, trials: int = 200) -> Finding:
+def audit(epsilon: float = 1.0, trials: int = 200) -> AuditResult:
     model, plan = Model.load(), calibrate("0" * 16, epsilon, rounds=1, sample_rate=1.0)
     objective = _WithCanary(model.network.to(best_device()), model.card.structures, 0, translating=True)
     other, mislabelled = Example.phantom(1), Example.phantom(2)
@@ -66,14 +67,17 @@ def audit(epsilon: float = 1.0, trials: int = 200) -> Finding:
 
     def observe(with_canary: bool) -> float:
         assign(parameters, start)
-        patients: list[Patient] = [[lambda: other], *[[lambda: objective.canary]] * with_canary]
+        patients: list[Patient] = [[lambda: other]]
+        if with_canary:
+            patients.append([lambda: objective.canary])
         private_step(objective, patients, plan, noised_patients=10)
         return float((flatten(parameters) - start) @ direction)
 
     pairs = trials // 2
-    absent, present = np.array([(observe(False), observe(True)) for _ in track(range(pairs), "Auditing", pairs)]).T
+    observed = [(observe(with_canary=False), observe(with_canary=True)) for _ in track(range(pairs), "Auditing", pairs)]
+    absent, present = np.array(observed).T
     perfect = lower_bound(np.zeros(pairs), np.ones(pairs))
-    return Finding(
+    return AuditResult(
         claimed_epsilon=epsilon_of(plan), lower_bound=lower_bound(absent, present), trials=2 * pairs, detectable=perfect
     )
 
@@ -90,5 +94,5 @@ def lower_bound(absent: np.ndarray, present: np.ndarray) -> float:
 
 
 def _at_most(errors: int, count: int) -> float:
-    """The Clopper-Pearson upper limit. Two of them at 97.5% hold together at 95%."""
-    return 1.0 if errors == count else float(beta.ppf(0.975, errors + 1, count - errors))
+    """The Clopper-Pearson upper limit."""
+    return 1.0 if errors == count else float(beta.ppf(_ONE_SIDED_CONFIDENCE, errors + 1, count - errors))

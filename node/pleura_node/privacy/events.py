@@ -1,22 +1,33 @@
 """What a site's log records, and the account that follows from it. The log is the only record of both."""
 
+import math
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pleura_shared.protocol.messages import DELTA, Charge, Code, Plan, Structures
+from pleura_shared.protocol.messages import ALIASED, DELTA, Charge, Code, Plan, Structures
 from pleura_shared.records import Name, Record, RunId
 
 DEFAULT_BUDGET, DEFAULT_CAP = 4.0, 2.0
+MIN_LIFETIME_RUNS = 10  # each costs δ, however small its ε
+_BUDGET_A_RUN = DEFAULT_BUDGET / MIN_LIFETIME_RUNS
 State = Literal["active", "paused", "left"]
 
 
 class Limits(Record):
     event: Literal["limits"] = "limits"
-    budget: float = Field(DEFAULT_BUDGET, ge=0)  # ε over the site's lifetime
-    cap: float = Field(DEFAULT_CAP, ge=0)  # ε of one run
+    budget: float = Field(default=DEFAULT_BUDGET, ge=0)  # ε over the site's lifetime
+    cap: float = Field(default=DEFAULT_CAP, ge=0)  # ε of one run
+
+    def changed(self, budget: float | None, cap: float | None) -> "Limits":
+        return Limits(budget=self.budget if budget is None else budget, cap=self.cap if cap is None else cap)
+
+    @property
+    def max_runs(self) -> int:
+        """The lifetime limit on δ, in runs. It grows with a budget above the default."""
+        return max(MIN_LIFETIME_RUNS, math.floor(self.budget / _BUDGET_A_RUN))
 
 
 class Opened(Record):
@@ -42,15 +53,26 @@ class Switched(Record):
 class Charged(Record):
     """A run's whole ε, taken before its first step."""
 
+    model_config = ALIASED
+
     event: Literal["charged"] = "charged"
     plan: Plan
     epsilon: float
+    epsilon_at_small_delta: float | None = None  # format 1 lacks it
     noised_patients: int
-    masked: bool = False  # the run's first round settles it
+    secure_aggregation: Annotated[bool, Field(alias="masked")] = False  # the run's first round settles it
+
+
+class Sampled(Record):
+    """A round's step is about to draw its patients. It never draws them again, even if this step is lost."""
+
+    event: Literal["sampled"] = "sampled"
+    run: RunId
+    number: int
 
 
 class Trained(Record):
-    """A round's one noised step was taken. The ledger keeps its update, which leaves as it is or under masks."""
+    """A round's one noised step was taken. The ledger keeps its update, which leaves as it is or under pads."""
 
     event: Literal["trained"] = "trained"
     run: RunId
@@ -76,7 +98,7 @@ class Recovered(Record):
     charges: tuple[Charge, ...]
 
 
-Event = Opened | Enrolled | Limits | Switched | Charged | Trained | Sent | Recovered
+Event = Opened | Enrolled | Limits | Switched | Charged | Sampled | Trained | Sent | Recovered
 
 
 class Entry(Record):
@@ -90,7 +112,9 @@ class Run:
     started: datetime
     charge: Charged | None = None  # None if the run is known only through a recovery
     closed: bool = False
+    sampled: set[int] = field(default_factory=set)  # the numbers of rounds
     updates: dict[int, str] = field(default_factory=dict)  # each round's digest
+    sent: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -112,6 +136,10 @@ class Account:
     def epsilon_left(self) -> float:
         return max(0.0, self.limits.budget - self.epsilon_spent)
 
+    @property
+    def has_delta_left(self) -> bool:
+        return len(self.runs) < self.limits.max_runs
+
     def unknown(self, charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
         return tuple(charge for charge in charges if charge.run not in self.runs)
 
@@ -123,8 +151,12 @@ class Account:
                 self.state = event.state
             case Charged():
                 self.runs[event.plan.run] = Run(event.epsilon, entry.time, event)
-            case Trained(run=run, number=number) | Sent(kind="update", run=str(run), number=int(number)):
-                self.runs[run].updates[number] = event.sha256
+            case Sampled():
+                self.runs[event.run].sampled.add(event.number)
+            case Trained():
+                self.runs[event.run].updates[event.number] = event.sha256
+            case Sent(kind="update" | "masked", run=str(run), number=int(number)):
+                self.runs[run].sent.add(number)
             case Recovered():
                 self.runs |= {charge.run: Run(charge.epsilon, entry.time) for charge in event.charges}
                 for earlier in self.runs.values():

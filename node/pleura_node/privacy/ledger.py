@@ -17,9 +17,8 @@ from pleura_shared.progress import say
 from pleura_shared.protocol.messages import Update
 from pleura_shared.records import check_version
 
-FORMAT_VERSION = 1
-_SCHEMA = f"""
-PRAGMA user_version = {FORMAT_VERSION};
+FORMAT_VERSION = 2  # it adds to version 1 only, which is raised at its first new entry
+_SCHEMA = """
 CREATE TABLE log (number INTEGER PRIMARY KEY, entry TEXT NOT NULL, hash TEXT NOT NULL);
 CREATE TABLE updates (sha256 TEXT PRIMARY KEY, body BLOB NOT NULL);
 CREATE TRIGGER no_change BEFORE UPDATE ON log BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END;
@@ -31,7 +30,7 @@ class LedgerError(PleuraError):
     """The ledger cannot be trusted or written, so nothing more may leave."""
 
 
-class Book:
+class Transaction:
     """The ledger inside one transaction. Reading it checks the whole chain."""
 
     account: Account
@@ -50,6 +49,7 @@ class Book:
         entry = Entry(time=datetime.now(UTC), what=event)
         text = entry.model_dump_json(exclude_none=True)
         chained = self._chained(text)
+        self.database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         self.database.execute("INSERT INTO log (entry, hash) VALUES (?, ?)", (text, chained))
         self._follow(entry, chained)
         if isinstance(event, Recovered):
@@ -59,7 +59,8 @@ class Book:
     def keep_update(self, update: Update) -> str:
         """Returns its digest."""
         body = update.model_dump_json().encode()
-        self.database.execute("INSERT OR IGNORE INTO updates VALUES (?, ?)", (sha256 := digest(body), body))
+        sha256 = digest(body)
+        self.database.execute("INSERT OR IGNORE INTO updates VALUES (?, ?)", (sha256, body))
         return sha256
 
     def kept_update(self, sha256: str) -> bytes:
@@ -69,7 +70,8 @@ class Book:
         return row[0]
 
     def _chained(self, text: str) -> str:
-        return digest(f"{self.hashes[-1] if self.hashes else ''}\n{text}".encode())
+        previous = self.hashes[-1] if self.hashes else ""
+        return digest(f"{previous}\n{text}".encode())
 
     def _follow(self, entry: Entry, chained: str) -> None:
         if isinstance(entry.what, Opened):
@@ -82,18 +84,18 @@ class Book:
 class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._last: tuple[Book, tuple[int, ...]] | None = None  # as we left it, with the file's stamp then
-        with self._opened() as book:
-            self._witness = witness_path(book.account.opened.ledger)
+        self._last: tuple[Transaction, tuple[int, ...]] | None = None  # as we left it, with the file's stamp then
+        with self._opened() as tx:
+            self._witness = witness_path(tx.account.opened.ledger)
 
     @classmethod
     def create(cls, path: Path, site: str, structures: tuple[str, ...], limits: Limits) -> "Ledger":
         """It is built in memory, so that a crash cannot leave half of one."""
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
             database.executescript(_SCHEMA)
-            book = Book(database)
-            book.add(Opened(ledger=secrets.token_hex(8), site=site, structures=structures, limits=limits))
-            _write_witness(witness_path(book.account.opened.ledger), book)
+            tx = Transaction(database)
+            tx.add(Opened(ledger=secrets.token_hex(8), site=site, structures=structures, limits=limits))
+            _write_witness(witness_path(tx.account.opened.ledger), tx)
             write_atomically(path, database.serialize(), private=True)
         return cls(path)
 
@@ -102,46 +104,46 @@ class Ledger:
         return exclusively(self._witness.with_suffix(".running"), "Another node is already running on this ledger.")
 
     @contextmanager
-    def transaction(self, *, need_witness: bool = True) -> Iterator[Book]:
+    def transaction(self, *, need_witness: bool = True) -> Iterator[Transaction]:
         """All that is added is on disk when the block ends, or none of it is."""
         with lock(self._witness.with_suffix(".lock")):
-            with self._opened() as book:
-                known = len(book.hashes)
+            with self._opened() as tx:
+                known = len(tx.hashes)
                 if witness := Witness.load_if_there(self._witness):
-                    known = witness.entries if witness.last_hash == book.hashes[-1] else 0
-                    for event in witness.repairs(book.account, book.hashes):
-                        book.add(event)
+                    known = witness.entries if witness.last_hash == tx.hashes[-1] else 0
+                    for event in witness.repairs(tx.account, tx.hashes):
+                        tx.add(event)
                 elif need_witness:
                     raise LedgerError(UNWITNESSED)
                 else:
-                    book.witnessed = False
-                yield book
-            if len(book.hashes) != known:
-                _write_witness(self._witness, book)
+                    tx.witnessed = False
+                yield tx
+            if len(tx.hashes) != known:
+                _write_witness(self._witness, tx)
 
-    def verify(self) -> Book:
+    def verify(self) -> Transaction:
         """Checks the chain, the witness and every stored update, and returns the ledger to read."""
         self._last = None
-        with self.transaction(need_witness=False) as book:
-            for run in book.account.runs.values():
+        with self.transaction(need_witness=False) as tx:
+            for run in tx.account.runs.values():
                 for sha256 in run.updates.values():
-                    book.kept_update(sha256)
-        return book
+                    tx.kept_update(sha256)
+        return tx
 
     @contextmanager
-    def _opened(self) -> Iterator[Book]:
+    def _opened(self) -> Iterator[Transaction]:
         try:
             address = f"{self._path.absolute().as_uri()}?mode=rw"  # never create one: that would reset the budget
             with closing(sqlite3.connect(address, timeout=60, isolation_level=None, uri=True)) as database:
                 database.execute("PRAGMA synchronous = EXTRA")
                 database.execute("BEGIN IMMEDIATE")
                 check_version(database.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION, self._path)
-                book = self._unchanged(database) or Book(database)
-                if not book.entries:
+                tx = self._unchanged(database) or Transaction(database)
+                if not tx.entries:
                     raise sqlite3.DatabaseError("its log is empty")
-                yield book
+                yield tx
                 database.execute("COMMIT")
-            self._last = book, self._stamp()
+            self._last = tx, self._stamp()
         except sqlite3.DatabaseError as error:
             raise LedgerError(
                 f"The ledger {self._path} is damaged, missing or cannot be written ({error}). It is never reset. "
@@ -149,14 +151,16 @@ class Ledger:
                 "later spending will be charged again."
             ) from error
 
-    def _unchanged(self, database: sqlite3.Connection) -> Book | None:
+    def _unchanged(self, database: sqlite3.Connection) -> Transaction | None:
         """Saves checking the chain again, as long as nothing else has touched the file."""
-        last, self._last = self._last, None
-        end = database.execute("SELECT hash FROM log ORDER BY number DESC LIMIT 1").fetchone()
-        if last is None or last[1] != self._stamp() or end != (last[0].hashes[-1],):
+        if self._last is None:
             return None
-        last[0].database, last[0].witnessed = database, True
-        return last[0]
+        (tx, stamp), self._last = self._last, None
+        end = database.execute("SELECT hash FROM log ORDER BY number DESC LIMIT 1").fetchone()
+        if stamp != self._stamp() or end != (tx.hashes[-1],):
+            return None
+        tx.database, tx.witnessed = database, True
+        return tx
 
     def _stamp(self) -> tuple[int, ...]:
         status = self._path.stat()
@@ -169,8 +173,8 @@ UNWITNESSED = (
 )
 
 
-def _write_witness(path: Path, book: Book) -> None:
+def _write_witness(path: Path, tx: Transaction) -> None:
     try:
-        Witness.of(book.account, book.hashes).store(path)
+        Witness.of(tx.account, tx.hashes).store(path)
     except OSError as error:
         raise LedgerError(f"The ledger's witness, {path}, cannot be written: {error.strerror}.") from error

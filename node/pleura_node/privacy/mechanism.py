@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
-from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
 from pleura_node.parallel import in_parallel
 from pleura_node.privacy import randomness
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
+from pleura_shared.imports import root_logger_kept
 from pleura_shared.model.weights import assign, flatten
 from pleura_shared.protocol.messages import Plan
 
+with root_logger_kept():
+    from opacus.optimizers import DPOptimizer
+
 CLIPPING_BOUND = 1.0
+GRID_STEPS = 65536  # to one standard deviation of the noise
 MIN_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by
 Patient = Sequence[Callable[[], Example]]  # a way to load each of their films
 log = logging.getLogger(__name__)
@@ -31,6 +35,19 @@ def private_step(objective: Objective, patients: Sequence[Patient], plan: Plan, 
     drawn = randomness.poisson_sample(len(patients), plan.sample_rate)
     optimizer = PatientOptimizer(objective, plan.noise_multiplier, plan.sample_rate * noised_patients)
     optimizer.step_on(clipped_gradients(objective, (patients[index] for index in drawn)))
+
+
+def noised_sum(total: Tensor, deviation: float) -> Tensor:
+    """Gaussian noise is added in float64, and the result is rounded to a grid that no patient can shift.
+
+    Near zero, float32 is finer than the values that the noise can take. Without the grid, some outputs could come only
+    with a patient, or only without (Mironov, CCS 2012).
+    """
+    if deviation == 0:
+        return total
+    noised = total.double() + deviation * randomness.normal(len(total)).to(total.device)
+    spacing = deviation / GRID_STEPS
+    return (spacing * (noised / spacing).round()).float()
 
 
 def clipped_gradients(objective: Objective, patients: Iterable[Patient]) -> Iterator[list[Tensor]]:
@@ -84,8 +101,7 @@ class PatientOptimizer(DPOptimizer):
 
     def add_noise(self) -> None:
         for vector in self.params:
-            noise = self.noise_multiplier * self.max_grad_norm * randomness.normal(len(vector))
-            vector.grad = (vector.summed_grad + noise.to(vector.device)).float()
+            vector.grad = noised_sum(vector.summed_grad, self.noise_multiplier * self.max_grad_norm)
 
     def _set_rows(self, rows: list[Tensor]) -> None:
         for vector, row in zip(self.params, rows, strict=True):

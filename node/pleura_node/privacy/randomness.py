@@ -7,19 +7,23 @@ import os
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
-def uniform(count: int) -> Tensor:
-    """float64, strictly between 0 and 1."""
-    bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
-    return torch.from_numpy((bits + 0.5) / 2**52)
-
-
 def normal(count: int) -> Tensor:
-    return torch.special.ndtri(uniform(count))
+    """float64. The sign is drawn apart from the size, so both tails get all the precision that floats have near 0."""
+    words = _words(count)
+    tail_probability = ((words >> np.uint64(1)) + 0.5) / 2**64
+    sign = np.where(words & np.uint64(1), 1.0, -1.0)
+    return torch.from_numpy(sign) * torch.special.ndtri(torch.from_numpy(tail_probability))
 
 
 def poisson_sample(population: int, rate: float) -> list[int]:
     """Each member is drawn with probability `rate`, whoever else is."""
-    return (uniform(population) < rate).nonzero().flatten().tolist()
+    uniform = (_words(population) >> np.uint64(11)) / 2**53
+    return np.flatnonzero(uniform < rate).tolist()
+
+
+def _words(count: int) -> NDArray[np.uint64]:
+    return np.frombuffer(os.urandom(8 * count), np.uint64)

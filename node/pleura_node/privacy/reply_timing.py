@@ -16,14 +16,23 @@ from pleura_shared.protocol.messages import Plan
 _DEVIATIONS = 4  # of the count's noise, and again of the sample's size
 _HEADROOM = 1.2
 _FIXED_SECONDS = 0.2  # for drawing the noise
+RESTART_SECONDS = 4.0
 log = logging.getLogger(__name__)
 
 
 def slot_seconds(plan: Plan, noised_patients: int, seconds_per_patient: float) -> float:
     """Long enough for a step. It is a function of public figures, and of the machine."""
     expected = plan.sample_rate * (noised_patients + _DEVIATIONS * plan.count_noise)
-    most_drawn = expected + _DEVIATIONS * math.sqrt(expected * (1 - plan.sample_rate))
-    return _FIXED_SECONDS + _HEADROOM * seconds_per_patient * most_drawn
+    max_drawn = expected + _DEVIATIONS * math.sqrt(expected * (1 - plan.sample_rate))
+    return _FIXED_SECONDS + _HEADROOM * seconds_per_patient * max_drawn
+
+
+@contextmanager
+def restart_slot() -> Iterator[None]:
+    """The coordinator sees how long a node is away, and reading the films takes longer with each one."""
+    start = time.monotonic()
+    yield
+    _wait_out(start, RESTART_SECONDS)
 
 
 class Schedule:
@@ -34,7 +43,7 @@ class Schedule:
 
     @contextmanager
     def slot(self, objective: Objective, plan: Plan, noised_patients: int) -> Iterator[None]:
-        """Ends when the slot does. Work that overruns waits for twice the slot, then four times, and so on."""
+        """Ends when the slot does."""
         seconds = slot_seconds(plan, noised_patients, self._seconds_per_patient(objective))
         start = time.monotonic()
         try:
@@ -42,7 +51,8 @@ class Schedule:
         except Exception:  # but an interrupt sends nothing, so it need not wait
             _wait_out(start, seconds)
             raise
-        _wait_out(start, seconds)
+        if _wait_out(start, seconds) > seconds:
+            log.warning("A step overran its %.1f s slot, so it waited for a doubled one. Is the machine busy?", seconds)
 
     def _seconds_per_patient(self, objective: Objective) -> float:
         """Timed on phantoms before each step, to follow the machine's load. The slower of the last two counts."""
@@ -55,8 +65,9 @@ class Schedule:
         return max(recent)
 
 
-def _wait_out(start: float, seconds: float) -> None:
+def _wait_out(start: float, seconds: float) -> float:
+    """Work that overruns waits for twice the slot, or four times, and so on. Returns the length that was waited out."""
     while time.monotonic() - start > seconds:
-        log.warning("A step overran its %.1f s slot, so it waits for a doubled one. Is the machine busy?", seconds)
         seconds *= 2
     time.sleep(max(0, start + seconds - time.monotonic()))
+    return seconds

@@ -4,32 +4,38 @@ import math
 import warnings
 from functools import lru_cache
 
-from opacus.accountants import PRVAccountant, RDPAccountant
-
 from pleura_shared.errors import PleuraError
-from pleura_shared.protocol.messages import DELTA, Plan
+from pleura_shared.imports import root_logger_kept
+from pleura_shared.protocol.messages import DELTA, MAX_EPSILON, MAX_ROUNDS, Plan
 
+with root_logger_kept():
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+MIN_EPSILON = 0.01
 _MIN_NOISE = 0.3  # below it ε is in the hundreds, and the PRV accountant's grid outgrows memory
-_HOPELESS = 100.0
+_MAX_BOUND = 100.0  # a plan whose rough bound is higher is not worked out exactly
+_RELATIVE_ERROR = 1 / 400  # that the accountant may add to ε
+_MIN_SPENT, _AIMED_SPENT = 0.995, 0.998  # the share of its ε that a calibrated plan uses
+_NOISE_RESOLUTION = 1e-3
 
 
 @lru_cache(64)
-def epsilon_of(plan: Plan) -> float:
-    """An upper bound on ε at δ = 1e-5, for the noised count and every round together."""
+def epsilon_of(plan: Plan, delta: float = DELTA) -> float:
+    """An upper bound on ε at this δ, for the noised count and every round together."""
     if min(plan.noise_multiplier, plan.count_noise) < _MIN_NOISE:
         return math.inf
     rough, exact = RDPAccountant(), PRVAccountant()
     rough.history = exact.history = [(plan.count_noise, 1.0, 1), (plan.noise_multiplier, plan.sample_rate, plan.rounds)]
     with warnings.catch_warnings(action="ignore"):  # Opacus takes log(1 - rate), and remarks on its RDP orders
         bound = rough.get_epsilon(DELTA)
-        if bound > _HOPELESS:
+        if bound > _MAX_BOUND:
             return math.inf
-        return max(0.0, float(exact.get_epsilon(DELTA, eps_error=bound / 400)))
+        return max(0.0, float(exact.get_epsilon(delta, eps_error=bound * _RELATIVE_ERROR)))
 
 
 def check_settings(rounds: int, epsilon: float) -> None:
-    if not (0.01 <= epsilon <= 50 and 1 <= rounds <= 2000):
-        raise PleuraError("--epsilon must be from 0.01 to 50, and --rounds from 1 to 2000.")
+    if not (MIN_EPSILON <= epsilon <= MAX_EPSILON and 1 <= rounds <= MAX_ROUNDS):
+        raise PleuraError(f"epsilon must be from {MIN_EPSILON} to {MAX_EPSILON}, and rounds from 1 to {MAX_ROUNDS}.")
 
 
 def calibrate(run: str, epsilon: float, rounds: int, sample_rate: float) -> Plan:
@@ -46,8 +52,13 @@ def calibrate(run: str, epsilon: float, rounds: int, sample_rate: float) -> Plan
     low, high = 0.0, math.inf
     while True:
         noise, spent = plan.noise_multiplier, epsilon_of(plan)
-        if spent <= epsilon and (spent >= 0.995 * epsilon or noise - low < 1e-3):
+        if spent > epsilon:
+            low = noise
+        elif spent >= _MIN_SPENT * epsilon or noise - low < _NOISE_RESOLUTION:
             return plan
-        low, high = (noise, high) if spent > epsilon else (low, noise)
-        guess = noise * min(2, spent / (0.998 * epsilon)) ** 0.8  # ε falls a little faster than 1 / noise
-        plan = plan.model_copy(update={"noise_multiplier": guess if low < guess < high else (low + high) / 2})
+        else:
+            high = noise
+        guess = noise * min(2, spent / (_AIMED_SPENT * epsilon)) ** 0.8  # ε falls a little faster than 1 / noise
+        if not low < guess < high:
+            guess = (low + high) / 2
+        plan = plan.model_copy(update={"noise_multiplier": guess})

@@ -3,35 +3,46 @@
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, TypeAdapter
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
 
+from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.records import Name, Record, RunId
 
 DELTA = 1e-5  # of one run, at every site
+SMALL_DELTA = 1e-7  # ε is stated at this δ too, since δ should be far below one over a site's number of patients
 ROUNDS = 24  # unless the coordinator asks for another number
-PROTOCOL, PROTOCOL_HEADER = 2, "pleura-protocol"  # both sides must have the same
+MAX_EPSILON, MAX_ROUNDS = 50, 2000
+PROTOCOL, PROTOCOL_HEADER = 3, "pleura-protocol"  # both sides must have the same
 HEADERS = {PROTOCOL_HEADER: str(PROTOCOL)}
-MIN_PEERS = 3  # in a masked sum; with two, each could work out the other's part
-MAX_BODY_BYTES = 16 * 2**20
-Structures = Annotated[tuple[Name, ...], Field(max_length=64)]
-Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+MIN_PEERS = 3  # in a secure sum; with two, each could work out the other's part
+MAX_BODY_BYTES = 32 * 2**20  # room for a padded update of the largest network
+ALIASED = ConfigDict(validate_by_name=True, serialize_by_alias=True)  # for fields that have another name in JSON
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(names)) < len(names):
+        raise ValueError("a name is repeated")
+    return names
 
 
 def _enough(peers: dict[str, bytes]) -> dict[str, bytes]:
     if peers and len(set(peers.values())) < max(MIN_PEERS, len(peers)):
-        raise ValueError(f"masking takes {MIN_PEERS} sites or more, each with its own key")
+        raise ValueError(f"secure aggregation takes {MIN_PEERS} sites or more, each with its own key")
     return peers
 
 
-Peers = Annotated[dict[Name, Key], Field(max_length=1024), AfterValidator(_enough)]  # whose masks cancel together
+Structures = Annotated[tuple[Name, ...], Field(max_length=64), AfterValidator(_distinct)]
+SiteNames = Annotated[tuple[Name, ...], Field(min_length=1, max_length=1024), AfterValidator(_distinct)]
+Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+Peers = Annotated[dict[Name, Key], Field(max_length=1024), AfterValidator(_enough)]  # whose pads cancel together
 
 
 class Plan(Record):
     """All that decides a run's privacy. It is fixed before the first round."""
 
     run: RunId
-    epsilon: float = Field(gt=0, le=50)  # the coordinator's claim; each site works the true figure out again
-    rounds: int = Field(ge=1, le=2000)  # each is one step of DP-SGD at every site
+    epsilon: float = Field(gt=0, le=MAX_EPSILON)  # the coordinator's claim; each site works it out again
+    rounds: int = Field(ge=1, le=MAX_ROUNDS)  # each is one step of DP-SGD at every site
     sample_rate: float = Field(ge=1e-4, le=1)
     noise_multiplier: float = Field(ge=0, le=1e5)
     count_noise: float = Field(ge=0, le=1e5)  # standard deviation, in patients
@@ -59,14 +70,15 @@ class Offer(_Instruction):
 class Round(_Instruction):
     kind: Literal["round"] = "round"
     number: int
-    sites: tuple[Name, ...] = Field(min_length=1, max_length=1024)
+    dimensions: Dimensions = Dimensions()  # a site builds no network outside the limits of that type
+    sites: SiteNames
     structures: Structures = Field(min_length=1)
     translating: bool  # whether the translator learns too; the privacy cost is the same
     weights: bytes  # little-endian float32
     peers: Peers = Field(default_factory=dict)  # none in a run without secure aggregation
 
 
-class Unmask(_Instruction):
+class SeedRequest(_Instruction):
     """The coordinator holds every peer's upload, and asks for the seed that still hides their sum."""
 
     kind: Literal["unmask"] = "unmask"
@@ -97,7 +109,7 @@ REASONS = {
     Code.MALFORMED: "it could not read the message; check that both sides run the same pleura",
     Code.TOO_LITTLE_NOISE: "the plan has too little noise for the ε that it claims",
     Code.OVER_CAP: "the plan's ε is over its cap for one run; lower --epsilon",
-    Code.OVER_BUDGET: "the plan's ε is more than is left of its privacy budget",
+    Code.OVER_BUDGET: "the plan's ε is more than is left of its privacy budget, or its δ is",
     Code.OUTSIDE_PLAN: "the round is not part of the plan that it agreed to",
     Code.RUN_CLOSED: "it was restored from a backup, and will not go on with earlier runs",
     Code.PAUSED: "its operator has paused it",
@@ -106,10 +118,12 @@ REASONS = {
 
 
 class Acceptance(Record):
+    model_config = ALIASED
+
     kind: Literal["acceptance"] = "acceptance"
     run: RunId
     structures: Structures  # declared by the operator, not read from the data
-    mask_key: Key  # public, and for this run alone
+    exchange_key: Annotated[Key, Field(alias="mask_key")]  # public, and for this run alone
 
 
 class Refusal(Record):
@@ -117,21 +131,21 @@ class Refusal(Record):
     code: Code
 
 
-class _Step(Record):
+class Step(Record):
     run: RunId
     number: int
     noised_patients: int = Field(ge=1, le=10**7)  # drawn once a run
     weights: bytes
 
 
-class Update(_Step):
+class Update(Step):
     """The weights after one noised step."""
 
     kind: Literal["update"] = "update"
 
 
-class Masked(_Step):
-    """That step, times the site's vote, under masks."""
+class PaddedUpdate(Step):
+    """That step, times the site's aggregation weight, under pads."""
 
     kind: Literal["masked"] = "masked"
     boxes: dict[Name, Annotated[bytes, Field(max_length=64)]]
@@ -149,8 +163,8 @@ class Receipt(Record):
     run: RunId
 
 
-Instruction = Offer | Round | Unmask | Delivery
-Reply = Acceptance | Refusal | Update | Masked | Seed | Receipt
+Instruction = Offer | Round | SeedRequest | Delivery
+Reply = Acceptance | Refusal | Update | PaddedUpdate | Seed | Receipt
 INSTRUCTION: TypeAdapter[Instruction] = TypeAdapter(Annotated[Instruction, Field(discriminator="kind")])
 REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="kind")])
 

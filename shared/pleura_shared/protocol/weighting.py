@@ -1,4 +1,4 @@
-"""How much each site's step counts, weight by weight. Under masks a site must apply this itself."""
+"""How much each site's step counts, weight by weight. Under secure aggregation a site must apply this itself."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -7,31 +7,36 @@ from torch import Tensor
 
 from pleura_shared.model.networks import CoDAFew
 
+MAX_AGGREGATION_WEIGHT = 200
 
-def vote(patients: int) -> int:
+
+def aggregation_weight(patients: int) -> int:
     """Small sites are noisy, so they count by their size. Beyond that, one large site's labels would dominate."""
-    return min(patients, 200)
+    return min(patients, MAX_AGGREGATION_WEIGHT)
 
 
 def selection(network: CoDAFew, chosen: Callable[[str], bool]) -> Tensor:
     """A boolean for each weight, by the name of its parameter."""
-    names, sizes = zip(*((name, weight.numel()) for name, weight in network.named_parameters()), strict=True)
-    return torch.tensor([chosen(name) for name in names]).repeat_interleave(torch.tensor(sizes))
+    return torch.cat([torch.full((weight.numel(),), chosen(name)) for name, weight in network.named_parameters()])
 
 
 def trained_by(network: CoDAFew, site: int, structures: Sequence[str], labelled: Collection[str]) -> Tensor:
-    """A look belongs to its site, and a structure's head to the sites that label it."""
-    unlabelled = tuple(f"heads.{i}." for i, name in enumerate(structures) if name not in labelled)
-    return selection(
-        network,
-        lambda name: name.startswith(f"looks.{site}.") if is_site_style(name) else not name.startswith(unlabelled),
-    )
+    """A style belongs to its site, and a structure's head to the sites that label it."""
+    unlabelled_heads = tuple(f"heads.{index}." for index, name in enumerate(structures) if name not in labelled)
+
+    def is_trained(parameter: str) -> bool:
+        if is_site_style(parameter):
+            return parameter.startswith(f"looks.{site}.")
+        return not parameter.startswith(unlabelled_heads)
+
+    return selection(network, is_trained)
 
 
-def is_site_style(name: str) -> bool:
-    return name.endswith((".style", ".mean_feature"))
+def is_site_style(parameter: str) -> bool:
+    return parameter.endswith((".style", ".mean_feature"))
 
 
 def contribution(before: Tensor, after: Tensor, patients: int, trained: Tensor) -> Tensor:
     """A site's term in a round's sum. `after` is short if a site has been added since the step was taken."""
-    return vote(patients) * trained * (torch.cat([after, before[len(after) :]]) - before)
+    step = torch.cat([after, before[len(after) :]]) - before
+    return aggregation_weight(patients) * trained * step

@@ -1,0 +1,49 @@
+"""What a site declares, and what stops it from joining."""
+
+import os
+import shutil
+import signal
+import time
+
+import pytest
+
+from faults import read_films_slowly
+from pleura.phantom_sites import PhantomSite
+from pleura_node.federation.site_films import read_site
+from pleura_shared.phantom import Scanner
+from support import pleura, wait_for
+
+
+@pytest.fixture
+def site(tmp_path):
+    return PhantomSite(Scanner(), ("heart", "lungs"), side=128).write(tmp_path / "site", range(2))
+
+
+def test_the_only_patient_with_a_heart_mask_does_not_show_in_what_is_declared(site, tmp_path):
+    (site / "heart" / "phantom-0000.png").unlink()
+    with_patient = read_site(site, tmp_path / "cache")
+    for path in site.glob("*/phantom-0001.*"):
+        path.unlink()
+    without = read_site(site, tmp_path / "cache")
+    assert with_patient.declared == without.declared == ("heart", "lungs")
+    assert not without.errors
+    assert "No film has a label for: heart" in "\n".join(without.report)
+
+
+def test_a_site_with_no_mask_folder_declares_the_default_structures_or_what_it_is_told(site, tmp_path):
+    for name in ("heart", "lungs"):
+        shutil.rmtree(site / name)
+    films = read_site(site, tmp_path / "cache")
+    assert (films.declared, films.errors) == (("heart", "lungs"), [])
+    assert "it labels: nothing" in pleura("node", "check", site, "--structures=none", "--home", tmp_path / "home")
+
+
+def test_a_hangup_leaves_no_decoded_film_behind(site, tmp_path, start):
+    (home := tmp_path / "home").mkdir()
+    command = start("node", "check", site, "--home", home, prepare=read_films_slowly)
+    wait_for(lambda: list(home.glob("*/*")))
+    for _ in range(2):  # from the terminal, and again from the shell
+        os.kill(command.process.pid, signal.SIGHUP)
+        time.sleep(0.1)
+    assert command.wait() != 0
+    assert not list(home.iterdir())
