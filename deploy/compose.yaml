@@ -32,6 +32,7 @@ services:
     profiles: [node]
     command: [node, join, "--site=${PLEURA_SITE:-}", --data=/data]
     environment: [PLEURA_INVITE, HTTPS_PROXY]
+    ulimits: {core: 0}  # a core dump would hold films
     volumes:
       - node:/state
       - witness:/witness  # never restore this one from a backup
