@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -108,6 +109,31 @@ def test_exif_orientation_agrees_with_pillow(tmp_path, turn):
     np.testing.assert_allclose(read_film(tmp_path / "a.jpg").grey, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("pixels", "options"),
+    [
+        (np.uint8(GREY * 255), {"compression": "lzw"}),
+        (np.uint16(GREY * 4095), {"byteorder": ">", "tile": (64, 64)}),
+        (np.uint16((1 - GREY) * 65535), {"photometric": "miniswhite", "bigtiff": True}),
+        (np.float32(GREY), {}),
+        (np.uint16([GREY * 65535] * 3), {"photometric": "rgb", "planarconfig": "separate"}),
+        (np.uint8(255 - GREY * 255), {"colormap": np.uint16([np.arange(255, -1, -1) * 257] * 3)}),
+        (np.uint8(np.rot90(GREY) * 255), {"extratags": [(274, "H", 1, 6)]}),
+    ],
+)
+def test_tiff(tmp_path, pixels, options):
+    tifffile.imwrite(tmp_path / "a", pixels, **options)
+    film = read_film(tmp_path / "a")
+    np.testing.assert_allclose(film.grey, GREY, atol=0.1)
+    assert film.stored_shape == pixels.shape[-2:]
+
+
+def test_a_tiff_stack_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a", np.uint8([GREY * 255] * 2))
+    with pytest.raises(UnusableFile, match="several frames"):
+        read_film(tmp_path / "a")
+
+
 def test_a_16_bit_png_is_not_clipped(tmp_path):
     Image.fromarray((GREY * 4095).astype(np.uint16)).save(tmp_path / "a.png")
     np.testing.assert_allclose(read_film(tmp_path / "a.png").grey, GREY, atol=0.06)
@@ -116,9 +142,9 @@ def test_a_16_bit_png_is_not_clipped(tmp_path):
 @pytest.mark.parametrize(
     ("tags", "reason"),
     [
-        ({"BodyPartExamined": "HAND"}, "HAND"),
-        ({"ViewPosition": "LL"}, "lateral"),
-        ({"PatientOrientation": ["A", "F"]}, "lateral"),
+        ({"ViewPosition": "LL", "PatientOrientation": ["A", "F"]}, "lateral"),
+        ({"SOPClassUID": uid.SecondaryCaptureImageStorage, "Modality": "US"}, "modality is US"),
+        ({"NumberOfFrames": 2}, "several frames"),
         ({"PresentationIntentType": "FOR PROCESSING"}, "FOR PROCESSING"),
         ({"PatientSpeciesDescription": "Canis lupus"}, "human"),
         ({"SOPClassUID": uid.CTImageStorage}, "not a radiograph"),

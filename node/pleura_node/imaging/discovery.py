@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pleura_shared.errors import PleuraError
 
-_IMAGE_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg")
+_IMAGE_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
 
 
 def find_files(folder: Path, skip: Callable[[Path], bool] = lambda _: False) -> list[Path]:
