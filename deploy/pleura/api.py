@@ -14,7 +14,7 @@ from pleura_node.imaging.film import UnusableFile
 from pleura_node.imaging.reader import Source
 from pleura_node.results import segment
 from pleura_node.results.table import Row
-from pleura_node.segmentation.film_result import Findings
+from pleura_node.segmentation.film_result import Findings, model_digest
 from pleura_node.segmentation.predictor import Predictor
 from pleura_shared.errors import PleuraError
 
@@ -30,11 +30,12 @@ class Segmenter:
 
     def __init__(self, model: Place | None = None) -> None:
         self._predictor = Predictor.load(_optional(model))
+        self._model = model_digest(_optional(model))
         self.structures: tuple[str, ...] = self._predictor.card.structures
 
     def segment(self, film: Film) -> Findings:
         """Raises `UnusableFile`, with the reason, unless the film is a frontal chest. The film is not changed."""
-        return Findings(self._predictor, _source(film))
+        return Findings(self._predictor, _source(film), self._model)
 
 
 def segment_folder(folder: Place, out: Place, model: Place | None = None, *, shard: str = "1/1") -> list[Row]:
@@ -53,7 +54,7 @@ def adapt(
     """Writes an adapted model as `pleura adapt` does, and returns what was decided, in words."""
     from pleura_node.adaptation.adapt import adapt  # only this needs CLIP's library
 
-    others = Path(unlabelled) if isinstance(unlabelled, str | PathLike) else [*map(_source, _each(unlabelled))]
+    others = [] if unlabelled is None else _unlabelled(unlabelled)
     pairs = None if labelled is None else _labelled(labelled)
     return adapt(pairs, Path(out), _optional(model), others, prompts=dict(prompts or {}))
 
@@ -67,8 +68,8 @@ def _optional(place: Place | None) -> Path | None:
     return None if place is None else Path(place)
 
 
-def _each(films: Iterable[Film] | None) -> Iterable[Film]:
-    return () if films is None else films
+def _unlabelled(films: Place | Iterable[Film]) -> Path | list[Source]:
+    return Path(films) if isinstance(films, str | PathLike) else [_source(film) for film in films]
 
 
 def _source(film: Film) -> Source:

@@ -2,20 +2,31 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
 from numpy.typing import NDArray
 
 from pleura_shared.errors import PleuraError
+from pleura_shared.files import write_atomically
 from pleura_shared.identity import digest
 
 RESULTS_MARKER, TRANSLATIONS_MARKER = ".pleura-results", ".pleura-translations"
+LISTENER_MARKER, RECEIPTS, EARLIER = ".listening", ".receipts", "earlier"
+RESULTS_CONTENTS = ["results.csv", "report.html", "masks", "seg", "sr", "capture", "overlays", EARLIER, RECEIPTS]
 
 
 def is_results_folder(path: Path) -> bool:
     """What is in one is a model's output, and must never be taken for a film or a label."""
     return os.path.exists(path / RESULTS_MARKER)  # noqa: PTH110 (Path.exists raises where access is denied)
+
+
+def is_output(path: Path) -> bool:
+    """Whether this entry of a folder is ours. Films may lie beside the outputs in a results folder, and are not."""
+    if path.name in (*RESULTS_CONTENTS, RESULTS_MARKER) or (path.name.startswith(".") and path.suffix == ".lock"):
+        return is_results_folder(path.parent)
+    return os.path.exists(path / LISTENER_MARKER)  # noqa: PTH110
 
 
 def claim_folder(out: Path, marker: str, names: list[str] | None = None, source: Path | None = None) -> None:
@@ -30,8 +41,25 @@ def claim_folder(out: Path, marker: str, names: list[str] | None = None, source:
         for path in present:
             if names is None or path.name in names:
                 raise PleuraError(f"{path} was not written by this command, and could be lost. Choose another --out.")
-    out.mkdir(parents=True, exist_ok=True)
-    (out / marker).touch()
+    make_folders(out)
+    (out / marker).touch(0o600)
+    for path in present:  # an earlier release left these open to all
+        if names is None or path.name in names:
+            with suppress(OSError):  # some file systems have no permissions
+                path.chmod(path.stat().st_mode & 0o700)
+
+
+def make_folders(folder: Path) -> None:
+    """Those that are missing become their owner's alone. `mkdir` would leave the parents open."""
+    if not folder.is_dir():
+        make_folders(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+
+
+def write_output(path: Path, content: bytes, *, durable: bool = False) -> None:
+    """It shows or names a patient, so it is its owner's alone."""
+    make_folders(path.parent)
+    write_atomically(path, content, private=True, durable=durable)
 
 
 def flat_name(file: str) -> str:

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from pleura_node.imaging.discovery import find_files, without_suffix
+from pleura_node.imaging.faults import while_processing
 from pleura_node.imaging.film import Film, Grey, UnusableFile, resample
 from pleura_node.imaging.reader import read_film
-from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_results_folder, to_png
+from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_output, to_png, write_output
 from pleura_node.parallel import in_parallel
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError, listing
-from pleura_shared.files import write_atomically
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.progress import say, track
@@ -26,21 +26,23 @@ def translate_folder(folder: Path, out: Path, model_path: Path, site: str) -> in
     network = model.network.to(best_device())
     if site not in model.card.sites:
         raise PleuraError(f"{model_path} knows no site {site!r}. Its sites are: {', '.join(model.card.sites)}.")
-    files = find_files(folder, skip=lambda path: is_results_folder(path) or path.resolve() == out.resolve())
+    files = find_files(folder, skip=lambda path: is_output(path) or path.resolve() == out.resolve())
     claim_folder(out, TRANSLATIONS_MARKER, source=folder)
     targets: dict[str, Path] = {}
     for path in files:
         file = path.relative_to(folder).as_posix()
-        targets[flat_name(file) if without_suffix(file) in targets else without_suffix(file)] = path
+        name = without_suffix(file)
+        targets[flat_name(file) if name in targets else name] = path
 
     def translate_file(name: str) -> str | None:
         try:
-            film = read_film(targets[name])
+            with while_processing():
+                film = read_film(targets[name])
+                grey = film.orientation.stored(translate(network, film, model.card.sites.index(site)))
+                picture = to_png(np.round(grey * 255).astype(np.uint8))
         except UnusableFile as reason:
             return f"{targets[name].relative_to(folder)}: {reason}"
-        grey = film.orientation.stored(translate(network, film, model.card.sites.index(site)))
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out / f"{name}.png", to_png(np.round(grey * 255).astype(np.uint8)), durable=False)
+        write_output(out / f"{name}.png", picture)
         return None
 
     skipped = list(filter(None, track(in_parallel(translate_file, targets), "Translating", len(targets))))

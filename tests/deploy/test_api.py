@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -35,6 +37,21 @@ def test_a_path_a_dataset_and_arrays_give_the_same_masks(tmp_path):
 def test_a_bad_film_is_explained(film, reason):
     with pytest.raises(pleura.UnusableFile, match=reason):
         pleura.Segmenter().segment(film)
+
+
+def test_segmenting_leaves_the_callers_settings_alone(tmp_path):
+    script = """
+import sys, warnings, PIL.Image, pydicom
+def settings():
+    about_dicom = [one for one in warnings.filters if "dicom" in str(one)]
+    return PIL.Image.MAX_IMAGE_PIXELS, about_dicom, dict(vars(pydicom.config.settings)), pydicom.config.logger.level
+before = settings()
+import pleura
+pleura.segment_folder(*sys.argv[1:])
+assert settings() == before
+"""
+    films = save(radiograph(), tmp_path / "films" / "a.dcm").parent
+    subprocess.run([sys.executable, "-c", script, films, tmp_path / "out"], check=True)
 
 
 def test_pairs_score_as_their_folder_does(phantom_site):

@@ -1,14 +1,23 @@
 """Killed runs, changed inputs and shards."""
 
+import json
 import os
 import shutil
+from dataclasses import asdict
 
+import numpy as np
+import pydicom
 import pytest
+from PIL import Image
+from pydicom import uid
 
+from pleura_node.imaging.discovery import stamp
 from pleura_node.results.segment import Shard, segment_folder
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.file import Model
 from support import phantom, pleura, radiograph, read_results, save, wait_for
+
+FIRST_RELEASES_ROW = ("file", "status", "reasons", "notes", "ctr", "view", "outputs", "image_uid")
 
 
 @pytest.fixture
@@ -16,6 +25,13 @@ def films(tmp_path):
     for number in range(12):
         save(radiograph(), tmp_path / "films" / f"{number}.dcm")
     return tmp_path / "films"
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    model, path = Model.load(), tmp_path_factory.mktemp("model") / "other"
+    Model(model.card.model_copy(update={"origin": ("Another.",)}), model.network).save(path)
+    return path
 
 
 def segs(out):
@@ -28,9 +44,9 @@ def test_a_killed_run_keeps_its_work(films, tmp_path, start):
     for number in range(12, 40):
         shutil.copy(films / "0.dcm", films / f"{number}.dcm")
     run = start("segment", films, "--out", out)
-    wait_for(lambda: len(list(out.glob(".receipts/*.json"))) >= 5)
+    wait_for(lambda: len(list(out.glob("sr/*.dcm"))) >= 5)
     run.kill()
-    done = {path.stem: (out / "seg" / f"{path.stem}.dcm").read_bytes() for path in out.glob(".receipts/*.json")}
+    done = {path.stem: (out / "seg" / f"{path.stem}.dcm").read_bytes() for path in out.glob("sr/*.dcm")}
     assert len(done) < 40
     (out / "seg" / ".0123.partial").touch()
 
@@ -39,7 +55,7 @@ def test_a_killed_run_keeps_its_work(films, tmp_path, start):
     assert len(list((out / "seg").iterdir())) == 40
 
 
-def test_what_changed_is_done_again_and_nothing_else(films, tmp_path):
+def test_what_changed_is_done_again_and_nothing_else(films, tmp_path, other_model):
     out = tmp_path / "out"
     segment_folder(films, out)
     before, rows, was = segs(out), read_results(out), (films / "0.dcm").stat()
@@ -54,11 +70,102 @@ def test_what_changed_is_done_again_and_nothing_else(films, tmp_path):
     after = segs(out)
     assert {file for file in before if before[file] != after.get(file)} == {"0.dcm", "1.dcm", "2.dcm", "3.dcm"}
     assert not (out / rows["3.dcm"]["seg"]).exists()
+    assert [path.read_bytes() for path in out.glob("earlier/seg/*")] == [before["3.dcm"]]
 
-    model = Model.load()
-    Model(model.card.model_copy(update={"origin": ("Another.",)}), model.network).save(tmp_path / "other")
-    segment_folder(films, out, tmp_path / "other")
+    segment_folder(films, out, other_model)
     assert not set(segs(out).values()) & set(after.values())
+    assert len(list(out.glob("seg/*"))) == 11
+
+
+def correct(mask):
+    Image.fromarray(np.roll(np.asarray(Image.open(mask)), 3, 0)).save(mask)
+    return mask.read_bytes()
+
+
+def test_a_corrected_mask_outlives_a_chmod_another_model_and_another_encoding(tmp_path, other_model):
+    film, out = radiograph(), tmp_path / "out"
+    path = save(film, tmp_path / "films" / "a.dcm")
+    (first,) = segment_folder(path.parent, out)
+    mask, before = out / first.outputs["lungs_mask"], segs(out)
+    corrected = correct(mask)
+    path.chmod(0o400)
+    segment_folder(path.parent, out)
+    assert (mask.read_bytes(), segs(out)) == (corrected, before)
+
+    path.chmod(0o600)
+    for model in (other_model, None):
+        (row,) = segment_folder(path.parent, out, model)
+        assert (row.outputs, mask.read_bytes()) == (first.outputs, corrected)
+        assert "corrected by hand, and kept: lungs_mask " in row.notes[-1]
+        assert segs(out) != before
+        if model:
+            film.compress(uid.RLELossless, generate_instance_uid=False)
+            save(film, path)
+
+    mask.unlink()
+    assert segment_folder(path.parent, out)[0].notes == []
+    assert mask.read_bytes() != corrected
+
+
+def test_a_corrected_mask_is_set_aside_if_its_receipt_is_lost(tmp_path):
+    path, out = save(radiograph(), tmp_path / "films" / "a.dcm"), tmp_path / "out"
+    corrected = correct(out / segment_folder(path.parent, out)[0].outputs["lungs_mask"])
+    shutil.rmtree(out / ".receipts")
+    segment_folder(path.parent, out)
+    assert [path.read_bytes() for path in out.glob("earlier/masks/lungs/*")] == [corrected]
+
+
+def test_a_folder_of_the_first_release_loses_nothing(tmp_path):
+    path, out = save(radiograph(), tmp_path / "films" / "a.dcm"), tmp_path / "out"
+    (first,) = segment_folder(path.parent, out)
+    old_row = {key: value for key, value in asdict(first).items() if key in FIRST_RELEASES_ROW}
+    old_receipt = {"maker": f"0.1.0 {'0' * 64}", "stamp": stamp(path), "row": old_row}
+    next(out.glob(".receipts/*")).write_text(json.dumps(old_receipt))
+    (out / "seg").chmod(0o755)
+    corrected, old_seg = correct(out / first.outputs["lungs_mask"]), segs(out)["a.dcm"]
+    path.chmod(0o400)
+
+    (row,) = segment_folder(path.parent, out)
+    assert (row.outputs, (out / row.outputs["lungs_mask"]).read_bytes()) == (first.outputs, corrected)
+    assert "kept: lungs_mask " in row.notes[-1]
+    assert [path.read_bytes() for path in out.glob("earlier/seg/*")] == [old_seg]
+    assert (out / "seg").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("folders", [("a", "b"), ("disc", "disc")])
+def test_two_exports_with_one_file_name_keep_both_patients(tmp_path, folders):
+    out, film = tmp_path / "out", radiograph()
+    made = {}
+    for patient, folder in (*zip("AB", folders, strict=True), ("A", folders[0])):
+        film.PatientID = patient  # and even their UIDs are equal
+        (row,) = segment_folder(save(film, tmp_path / folder / "IM1").parent, out)
+        assert pydicom.dcmread(out / row.outputs["seg"]).PatientID == patient
+        assert made.setdefault(patient, segs(out)) == segs(out)
+    assert sorted(pydicom.dcmread(path).PatientID for path in out.glob("seg/*")) == ["A", "B"]
+
+
+def test_two_pictures_with_one_name_keep_both_masks(tmp_path):
+    (tmp_path / "films").mkdir()
+    for seed in (3, 4):
+        Image.fromarray(np.uint8(phantom(seed)[0] * 255)).save(tmp_path / "films" / "1.png")
+        segment_folder(tmp_path / "films", tmp_path / "out")
+    assert len(list(tmp_path.glob("out/masks/lungs/*"))) == 2
+
+
+def test_films_that_are_offline_keep_their_outputs(tmp_path, other_model):
+    drive, films, out = tmp_path / "drive", tmp_path / "films", tmp_path / "out"
+    films.mkdir()
+    (films / "a.dcm").symlink_to(save(radiograph(), drive / "a.dcm"))
+    (films / "folder").symlink_to(drive)
+    segment_folder(films, out)
+    before = segs(out)
+    drive.rename(tmp_path / "away")
+    linked, folder = segment_folder(films, out, other_model)
+    assert (segs(out), folder.status) == ({"a.dcm": before["a.dcm"]}, "skipped")
+    assert "out of reach" in linked.notes[-1]
+    (tmp_path / "away").rename(drive)
+    segment_folder(films, out)
+    assert segs(out) == before
 
 
 def test_shards_that_run_at_once_make_one_report(films, tmp_path, start):
@@ -68,11 +175,11 @@ def test_shards_that_run_at_once_make_one_report(films, tmp_path, start):
     assert "not complete" not in (tmp_path / "out" / "report.html").read_text()
 
 
-def test_shards_in_their_own_folders_merge_without_new_work(films, tmp_path):
+def test_shards_with_their_own_folders_and_copies_of_the_input_merge_without_new_work(films, tmp_path):
     save(radiograph(phantom(4)[0]), films / "other.dcm")
     parts = {}
     for index in range(2):
-        segment_folder(films, tmp_path / str(index), shard=f"{index}/2")
+        segment_folder(shutil.copytree(films, tmp_path / f"copy{index}"), tmp_path / str(index), shard=f"{index}/2")
         assert "not complete" in (tmp_path / str(index) / "report.html").read_text()
         assert not parts.keys() & segs(tmp_path / str(index)).keys()
         parts |= segs(tmp_path / str(index))

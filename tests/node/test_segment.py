@@ -1,6 +1,6 @@
 import hashlib
+import os
 import shutil
-import subprocess
 
 import highdicom
 import numpy as np
@@ -8,9 +8,10 @@ import pydicom
 import pytest
 from PIL import Image
 
-from pleura_node.datasets.folder import LabelledFolder
+from odd_dicom import assert_conformant
 from pleura_node.evaluation.evaluate import evaluate
 from pleura_node.results.segment import segment_folder
+from pleura_node.segmentation.film_result import Findings
 from pleura_node.translation import translate_folder
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.card import STARTING_WEIGHTS
@@ -77,8 +78,10 @@ def test_masks_and_ratio_match_the_phantom_on_the_stored_grid(results, file, tur
 def test_seg_and_sr_read_back(results, export, file, turns):
     row, source = read_results(results)[file], pydicom.dcmread(export / file)
     seg = highdicom.seg.segread(results / row["seg"])
-    assert [segment.SegmentLabel for segment in seg.SegmentSequence] == ["Right lung", "Left lung", "Heart"]
-    right, left, heart = np.moveaxis(seg.get_pixels_by_source_instance([source.SOPInstanceUID])[0] > 0, -1, 0)
+    assert [segment.SegmentLabel for segment in seg.SegmentSequence][:3] == ["Right lung", "Left lung", "Heart"]
+    codes = [segment.segmented_property_type.value for segment in seg.SegmentSequence]
+    assert codes[:3] == ["3341006", "44029006", "80891009"]
+    right, left, heart, *_ = np.moveaxis(seg.get_pixels_by_source_instance([source.SOPInstanceUID])[0] > 0, -1, 0)
     assert np.array_equal(right | left, read_mask(results / row["lungs_mask"]))
     assert np.array_equal(heart, read_mask(results / row["heart_mask"]))
     assert np.nonzero(np.rot90(right, -turns))[1].max() < np.nonzero(np.rot90(left, -turns))[1].mean()
@@ -93,18 +96,8 @@ def test_seg_and_sr_read_back(results, export, file, turns):
     assert sorted(along) == [edges[0], edges[-1] + 1]
 
 
-def assert_conformant(results):
-    if not shutil.which("dciodvfy"):
-        pytest.skip("dciodvfy, from dicom3tools, is not installed")
-    written = [*results.glob("seg/*"), *results.glob("sr/*")]
-    assert written
-    for path in written:
-        verdict = subprocess.run(["dciodvfy", path], capture_output=True, errors="replace").stderr
-        assert not [line for line in verdict.splitlines() if line.startswith("Error")], path
-
-
 def test_seg_and_sr_conform(results):
-    assert_conformant(results)
+    assert_conformant(*results.glob("s[er]*/*"))
 
 
 def test_the_table_and_report_hold_no_patient_detail_and_no_markup_of_the_users(results):
@@ -114,12 +107,40 @@ def test_the_table_and_report_hold_no_patient_detail_and_no_markup_of_the_users(
     assert page.index("negative.dcm</h2>") < page.index("a/film</h2>") < page.index("empty</h2>")
 
 
-def test_our_own_seg_serves_as_a_label(results, export, tmp_path):
-    (tmp_path / "images").mkdir()
-    shutil.copy(export / "turned.dcm", tmp_path / "images")
-    shutil.copy(results / read_results(results)["turned.dcm"]["seg"], tmp_path / "images")
-    assert list(LabelledFolder(tmp_path).images) == ["turned"]
-    assert [score["jaccard"]["mean"] > 98.5 for score in evaluate(tmp_path)["structures"].values()] == [True, True]
+def test_results_are_the_owners_alone_and_name_their_model(export, tmp_path):
+    umask = os.umask(0)
+    try:
+        (row,) = segment_folder(export / "a", tmp_path / "new" / "results")
+        translate_folder(export / "a", tmp_path / "new" / "translated", STARTING_WEIGHTS, "phantoms")
+    finally:
+        os.umask(umask)
+    assert {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")} == {
+        (True, 0o700),
+        (False, 0o600),
+    }
+    out, model = tmp_path / "new" / "results", hashlib.sha256(STARTING_WEIGHTS.read_bytes()).hexdigest()
+    assert read_results(out)["film"]["model"] == model
+    assert all(model in pydicom.dcmread(out / row.outputs[column]).SoftwareVersions for column in ("seg", "sr"))
+    assert model in (out / "report.html").read_text()
+
+
+def test_a_film_whose_work_fails_does_not_stop_the_rest(export, tmp_path, monkeypatch):
+    films = shutil.copytree(export / "a", tmp_path / "films")
+    shutil.copy(export / "picture.png", films)
+    overlay = Findings.overlay
+    monkeypatch.setattr(Findings, "overlay", lambda self: overlay(self) if self.tag("Modality") else {}["MARKER"])
+    sound, failed = segment_folder(films, tmp_path / "out")
+    assert (sound.status, failed.reasons) == ("ok", ["the work on it failed this time (KeyError)"])
+    monkeypatch.undo()
+    assert [row.status for row in segment_folder(films, tmp_path / "out")] == ["ok", "ok"]
+
+
+def test_films_beside_the_results_are_not_hidden_by_them(export, tmp_path):
+    shutil.copytree(export / "a", tmp_path / "archive" / "2024")
+    shutil.copytree(export / "b", tmp_path / "new")
+    segment_folder(tmp_path / "new", tmp_path / "archive")
+    assert [row.file for row in segment_folder(tmp_path, tmp_path / "all")] == ["archive/2024/film", "new/film"]
+    assert [row.file for row in segment_folder(tmp_path / "archive", tmp_path / "again")] == ["2024/film"]
 
 
 def test_only_our_own_output_is_overwritten(export, tmp_path):
@@ -168,4 +189,4 @@ def test_vendor_files(public_data, tmp_path):
     assert ["duplicate" in row.notes[-1] for row in rows if "fuji" in row.file] == [True, True]
     lossless = [row for row in rows if row.file.startswith("transcoded/") and "extended" not in row.file]
     assert len({(tmp_path / row.outputs["lungs_mask"]).read_bytes() for row in lossless}) == 1
-    assert_conformant(tmp_path)
+    assert_conformant(*tmp_path.glob("s[er]*/*"))

@@ -1,8 +1,10 @@
 """The commands that apply a model to a hospital's films."""
 
+import logging
+import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,6 +25,14 @@ from pleura.cli.options import (
 from pleura_shared.errors import PleuraError
 
 app = typer.Typer()
+
+# These libraries quote header values, such as names. The process is the command's own, so it may silence them.
+warnings.filterwarnings("ignore", module="pydicom|highdicom|pynetdicom|PIL|tifffile")
+logging.getLogger("tifffile").setLevel(logging.CRITICAL + 1)
+
+
+def _pem_file(variable: str, meaning: str) -> Any:
+    return typer.Option(metavar="FILE", envvar=variable, help=meaning)
 
 
 @app.command(
@@ -53,21 +63,26 @@ def segment(
 def listen(
     out: FolderOut,
     allow: Annotated[list[str], typer.Option(metavar="TITLE[@HOST]", help="A caller to accept. May be repeated.")],
-    send_to: Annotated[str, typer.Option(metavar="TITLE@HOST:PORT", help="Where each SEG and SR goes.")],
+    send_to: Annotated[str, typer.Option(metavar="TITLE@HOST:PORT", help="Where the results go.")],
     model: ModelIn = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 11112,
     bind: Annotated[str, typer.Option(metavar="ADDRESS", help="The interface to listen on.")] = "127.0.0.1",
     title: Annotated[str, typer.Option(help="This listener's own AE title.")] = "PLEURA",
+    tls_cert: Annotated[Path | None, _pem_file("PLEURA_TLS_CERT", "Our certificate, for TLS both ways.")] = None,
+    tls_key: Annotated[Path | None, _pem_file("PLEURA_TLS_KEY", "Its private key.")] = None,
+    tls_ca: Annotated[Path | None, _pem_file("PLEURA_TLS_CA", "The peers' certificates, or their issuer's.")] = None,
     networks: Networks = None,
 ) -> None:
     """Segment films that a PACS sends, until stopped.
 
-    Each film's SEG and SR go to --send-to.
+    Each film's SEG, SR and overlay go to --send-to.
     """
     from pleura_node.pacs.listen import listen
+    from pleura_node.pacs.tls import Tls
 
+    tls = Tls.load(tls_cert, tls_key, tls_ca)
     with suppress(KeyboardInterrupt):
-        listen(out, allow, send_to, model, port=port, bind=bind, title=title)
+        listen(out, allow, send_to, model, port=port, bind=bind, title=title, tls=tls)
 
 
 @app.command(epilog=examples("adapt five/ --model federated.safetensors --out local.safetensors"))

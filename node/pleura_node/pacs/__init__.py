@@ -1,1 +1,1 @@
-"""`pleura listen`: films arrive from a PACS by C-STORE, and their SEG and SR go back."""
+"""`pleura listen`: films arrive from a PACS by C-STORE, and their SEG, SR and overlay go back."""

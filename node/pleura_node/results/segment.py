@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Self
 from zlib import crc32
 
-from pleura_node.imaging.discovery import find_files, stamp
-from pleura_node.outputs import is_results_folder
+from pleura_node.imaging.discovery import find_files
+from pleura_node.imaging.film import UnusableFile
+from pleura_node.outputs import is_output
 from pleura_node.parallel import in_parallel
 from pleura_node.results.store import Store
 from pleura_node.results.table import Row
@@ -42,28 +43,33 @@ def segment_folder(folder: Path, out: Path, model: Path | None = None, shard: st
     Work that is already in `out` is kept. The table and the rows that are returned cover every shard that is there.
     """
     part = Shard.parse(shard)
-    files = [path.relative_to(folder).as_posix() for path in find_files(folder, skip=is_results_folder)]
+    files = [path.relative_to(folder).as_posix() for path in find_files(folder, skip=is_output)]
     if not files:
         raise PleuraError(f"{folder} holds no files.")
     store = Store(out, model, folder)
 
     def recall(file: str) -> Row | None:
-        return store.recall(file, stamp(folder / file))
+        return store.recall(file, folder / file)
 
     def segment(file: str) -> Row:
-        return store.segment(file, stamp(folder / file), folder / file)
+        try:
+            return store.segment(file, folder / file)
+        except UnusableFile as reason:
+            return store.skip(file, folder / file, reason)
 
     with exclusively(out / f".{part.index}-of-{part.count}.lock", f"Another `pleura segment` is writing to {out}."):
         known = {file: recall(file) for file in files if file in part}
         # A skipped file is tried again, for it may have been a network drive that failed.
         due = [file for file, row in known.items() if row is None or row.status == "skipped"]
         if done := len(known) - len(due):
-            say(f"{done} of {len(known)} files were done already, with this model.")
-        known |= {row.file: row for row in track(in_parallel(segment, due), "Segmenting", len(known), done)}
+            say(f"{done} of {len(known)} files were done already.")
+        for row in track(in_parallel(segment, due), "Segmenting", len(known), done):
+            known[row.file] = row
 
         with lock(out / ".table.lock"):  # so that the last shard to finish is the last to write
             rows = [row for file in files if (row := known.get(file) or recall(file))]
-            store.publish(rows, missing := len(files) - len(rows))
+            missing = len(files) - len(rows)
+            store.publish(rows, missing)
             if missing:
                 say(f"{missing} files are left to other shards. The last to finish here completes the report.")
             else:

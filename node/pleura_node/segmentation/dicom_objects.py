@@ -1,109 +1,162 @@
-"""DICOM SEG, and a TID 1500 measurement report, for one film."""
+"""DICOM SEG, a TID 1500 measurement report and a Secondary Capture, for one film."""
 
 import io
 import re
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import highdicom as hd
 import numpy as np
-from pydicom import Dataset, config
+from pydicom import Dataset, config, uid
+from pydicom.dataset import FileMetaDataset
 from pydicom.sr.coding import Code
-from pydicom.uid import UID, generate_uid
-from pydicom.valuerep import validate_value
+from pydicom.valuerep import format_number_as_ds
 
 from pleura_node.imaging.film import Film, Mask
-from pleura_node.imaging.header import text, values
-from pleura_node.segmentation.measurement import Span, Widths
+from pleura_node.imaging.header import MANUFACTURER, OVERLAY_IMAGE_TYPE, RADIOGRAPH_CLASSES, numbers, text, values
+from pleura_node.imaging.identity import REQUIRED, UIDS, UTF_8, copy_identity
+from pleura_node.segmentation.measurement import PixelSize, Span, Widths
+from pleura_node.segmentation.overlay import Picture
 from pleura_shared import __version__
 from pleura_shared.model.card import DISCLAIMER
+from pleura_shared.structures import PRIVATE_SCHEME, Concept
 
-_PRIVATE = "99PLEURA"  # no standard scheme has a code for the radiographic cardiothoracic ratio
 _ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
-_CODES = {
-    "right lung": Code("3341006", "SCT", "Right lung"),
-    "left lung": Code("44029006", "SCT", "Left lung"),
-    "heart": Code("80891009", "SCT", "Heart"),
+_ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+# No standard scheme has a code for the radiographic cardiothoracic ratio, or for where millimetres were taken.
+_RATIO = Code("CTR", PRIVATE_SCHEME, "Cardiothoracic ratio")
+_METHODS = {
+    "detector": Code("AT_DETECTOR", PRIVATE_SCHEME, "At the detector, not corrected for magnification"),
+    "corrected": Code("CORRECTED", PRIVATE_SCHEME, "In the patient, corrected by the stated magnification"),
+    "calibrated": Code("CALIBRATED", PRIVATE_SCHEME, "In the patient, by the image's calibrated pixel spacing"),
 }
-_DEVICE_UID = generate_uid(entropy_srcs=["pleura"])
-_ALWAYS = ["PatientID", "PatientName", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"]
-_ALWAYS += ["AccessionNumber", "ReferringPhysicianName"]
-_IF_PRESENT = ["IssuerOfPatientID", "StudyDescription", "LossyImageCompression"]
+_DEVICE_UID = uid.generate_uid(entropy_srcs=["pleura"])
+_NOMINAL_PLANE = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0]  # what viewers assume of an image that has none
+_SEG_SERIES, _SR_SERIES, _CAPTURE_SERIES = 9001, 9002, 9003
 
 
-def source_header(film: Film) -> Dataset:
-    """Only what derived objects need, and only where it is valid: highdicom copies malformed values as they are."""
-    assert film.header is not None
-    header, source = film.header, Dataset()
-    source.file_meta, source.SpecificCharacterSet = header.file_meta, "ISO_IR 192"
-    source.SOPClassUID, source.Modality = header.SOPClassUID, text(header, "Modality") or "CR"
-    source.Rows, source.Columns = film.stored_shape
-    for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"):
-        setattr(source, keyword, UID(text(header, keyword), config.IGNORE) or generate_uid())
-    for keyword in _ALWAYS + [keyword for keyword in _IF_PRESENT if text(header, keyword)]:
-        setattr(source, keyword, _valid_value(header, keyword))
-    return source
+@dataclass(frozen=True)
+class Segment:
+    label: str
+    code: Concept
+    colour: tuple[int, int, int]
+    mask: Mask  # upright
 
 
-def segmentation(film: Film, source: Dataset, segments: dict[str, Mask], doubts: list[str]) -> hd.seg.Segmentation:
-    """`segments` are upright."""
-    algorithm = hd.AlgorithmIdentificationSequence(
-        "pleura", Code("123110", "DCM", "Artificial Intelligence"), __version__
-    )
-    descriptions = [
-        hd.seg.SegmentDescription(
-            number,
-            name.capitalize(),
-            _ANATOMY,
-            _CODES.get(name) or Code(name[:16], _PRIVATE, name),
-            "AUTOMATIC",
-            algorithm,
+class DerivedObjects:
+    """Each joins the film's study as a series of its own. `model` is the digest of the model's file."""
+
+    def __init__(self, film: Film, model: str, needs_review: bool) -> None:
+        assert film.header is not None
+        self._film, self._header = film, film.header
+        self._model, self._needs_review = model, needs_review
+        self._source = _stand_in(film.header)
+        self._source.Rows, self._source.Columns = film.stored_shape
+
+    def segmentation(self, segments: list[Segment], pixel: PixelSize | None) -> Dataset:
+        algorithm = hd.AlgorithmIdentificationSequence(
+            MANUFACTURER, _ARTIFICIAL_INTELLIGENCE, __version__, parameters={"model_sha256": self._model}
         )
-        for number, name in enumerate(segments, 1)
-    ]
-    # highdicom would spend longer checking full-size frames than the network spent on the film. So it describes
-    # frames of one pixel, and the real ones take their place.
-    dot = deepcopy(source)
-    dot.Rows = dot.Columns = 1
-    seg = hd.seg.Segmentation(
-        [dot],
-        np.ones((1, 1, 1, len(segments)), bool),
-        "BINARY",
-        descriptions,
-        omit_empty_frames=False,
-        content_description=DISCLAIMER,
-        **_new_series(9001, doubts),
-    )
-    frames = np.stack([film.orientation.stored(mask) for mask in segments.values()])
-    bits = np.packbits(frames, bitorder="little").tobytes()
-    seg.Rows, seg.Columns, seg.PixelData = source.Rows, source.Columns, bits + bytes(len(bits) % 2)
-    seg.SegmentsOverlap = "YES" if np.count_nonzero(frames) > np.count_nonzero(frames.any(0)) else "NO"
-    assert film.header is not None
-    seg.PatientOrientation = values(film.header, "PatientOrientation")
-    return seg
+        descriptions = [_describe(number, segment, algorithm) for number, segment in enumerate(segments, 1)]
+        # highdicom would spend longer checking full-size frames than the network spent on the film. So it describes
+        # frames of one pixel, one for each segment in turn, and the real ones take their place (PS3.5 8.1.1).
+        dot = deepcopy(self._source)
+        dot.Rows = dot.Columns = 1
+        seg = hd.seg.Segmentation(
+            [dot],
+            np.ones((1, 1, 1, len(segments)), bool),
+            "BINARY",
+            descriptions,
+            omit_empty_frames=False,
+            content_description=DISCLAIMER,
+            **self._new_series(_SEG_SERIES),
+        )
+        frames = np.stack([self._film.orientation.stored(segment.mask) for segment in segments])
+        bits = np.packbits(frames, bitorder="little").tobytes()
+        seg.Rows, seg.Columns = self._film.stored_shape
+        seg.PixelData = bits + bytes(len(bits) % 2)
+        seg.SegmentsOverlap = "YES" if np.count_nonzero(frames) > np.count_nonzero(frames.any(0)) else "NO"
 
+        directions = text(self._header, "PatientOrientation").upper()
+        seg.PatientOrientation = directions if re.fullmatch(r"[APRLHF]{1,3}\\[APRLHF]{1,3}", directions) else ""
+        _add_plane(seg, self._header, pixel)
+        return self._filed(seg)
 
-def measurement_report(
-    film: Film, source: Dataset, widths: Widths | None, spacing_mm: float | None, doubts: list[str]
-) -> Dataset:
-    """Without `widths` it holds the verdict alone, so that a reader sees that there is no ratio."""
-    sr = hd.sr
-    status = Code("REVIEW", _PRIVATE, "Needs review") if doubts else Code("OK", _PRIVATE, "Passed automatic checks")
-    group = sr.MeasurementsAndQualitativeEvaluations(
-        sr.TrackingIdentifier(hd.UID(), "Cardiothoracic ratio"),
-        measurements=_measurements(film, source, widths, spacing_mm) if widths else None,
-        qualitative_evaluations=[sr.QualitativeEvaluation(Code("QC", _PRIVATE, "Quality control"), status)],
-        source_images=[sr.SourceImageForMeasurementGroup.from_source_image(source)],
-    )
-    device = sr.ObserverContext(
-        sr.CodedConcept("121007", "DCM", "Device"), sr.DeviceObserverIdentifyingAttributes(_DEVICE_UID, "pleura")
-    )
-    report = sr.MeasurementReport(
-        sr.ObservationContext(observer_device_context=device),
-        Code("43468-8", "LN", "XR unspecified body region"),
-        [group],
-    )
-    return sr.ComprehensiveSR([source], report, **_new_series(9002, doubts))
+    def measurement_report(self, widths: Widths | None, pixel: PixelSize | None) -> Dataset:
+        """Without `widths` it holds the verdict alone, so that a reader sees that there is no ratio."""
+        sr = hd.sr
+        if self._needs_review:
+            status = Code("REVIEW", PRIVATE_SCHEME, "Needs review")
+        else:
+            status = Code("OK", PRIVATE_SCHEME, "Passed automatic checks")
+        group = sr.MeasurementsAndQualitativeEvaluations(
+            sr.TrackingIdentifier(hd.UID(), _RATIO.meaning),
+            measurements=self._measurements(widths, pixel) if widths else None,
+            qualitative_evaluations=[sr.QualitativeEvaluation(Code("QC", PRIVATE_SCHEME, "Quality control"), status)],
+            source_images=[sr.SourceImageForMeasurementGroup.from_source_image(self._source)],
+        )
+        device = sr.DeviceObserverIdentifyingAttributes(_DEVICE_UID, MANUFACTURER, model_name=self._model)
+        observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
+        report = sr.MeasurementReport(
+            sr.ObservationContext(observer_device_context=observer),
+            Code("43468-8", "LN", "XR unspecified body region"),
+            [group],
+        )
+        return self._filed(sr.ComprehensiveSR([self._source], report, **self._new_series(_SR_SERIES)))
+
+    def capture(self, overlay: Picture) -> Dataset:
+        """For viewers that show no SEG on a radiograph."""
+        capture = hd.sc.SCImage(
+            overlay,
+            "RGB",
+            8,
+            "PATIENT",
+            self._source.StudyInstanceUID,
+            patient_orientation=("L", "F"),
+            transfer_syntax_uid=uid.ExplicitVRLittleEndian,
+            **self._new_series(_CAPTURE_SERIES),
+        )
+        capture.ImageType = ["DERIVED", "SECONDARY", OVERLAY_IMAGE_TYPE]
+        capture.ConversionType, capture.BodyPartExamined = "WSD", "CHEST"
+        capture.SourceImageSequence = [
+            _item(ReferencedSOPClassUID=self._source.SOPClassUID, ReferencedSOPInstanceUID=self._source.SOPInstanceUID)
+        ]
+        return self._filed(capture)
+
+    def _measurements(self, widths: Widths, pixel: PixelSize | None) -> list[hd.sr.Measurement]:
+        measurements = [hd.sr.Measurement(_RATIO, round(widths.ratio, 3), Code("{ratio}", "UCUM", "ratio"))]
+        if pixel:
+            unit, scale, method = Code("mm", "UCUM", "millimeter"), pixel.width_mm, _METHODS[pixel.basis]
+        else:
+            unit, scale, method = Code("{pixels}", "UCUM", "pixels"), 1.0, None
+        for part, span in (("Heart", widths.heart), ("Chest", widths.chest)):
+            name = Code(f"{part.upper()}_WIDTH", PRIVATE_SCHEME, f"{part} width")
+            image = hd.sr.SourceImageForRegion.from_source_image(self._source)
+            line = hd.sr.CoordinatesForMeasurement("POLYLINE", _stored_line(self._film, span), image)
+            width = round(span.width * scale, 1)
+            measurements.append(hd.sr.Measurement(name, width, unit, method=method, referenced_coordinates=[line]))
+        return measurements
+
+    def _new_series(self, number: int) -> dict[str, Any]:
+        title = "pleura, NEEDS REVIEW" if self._needs_review else "pleura"
+        return {
+            "series_instance_uid": hd.UID(),
+            "series_number": number,
+            "series_description": f"{title}. {DISCLAIMER}",  # a PACS lists this
+            "sop_instance_uid": hd.UID(),
+            "instance_number": 1,
+            "manufacturer": MANUFACTURER,
+            "manufacturer_model_name": MANUFACTURER,
+            "software_versions": [__version__, self._model],
+            "device_serial_number": "none",
+        }
+
+    def _filed(self, derived: Dataset) -> Dataset:
+        if "PixelData" in derived:
+            derived["PixelData"].VR = "OB"
+        copy_identity(self._header, derived)
+        return derived
 
 
 def to_bytes(dataset: Dataset) -> bytes:
@@ -111,45 +164,59 @@ def to_bytes(dataset: Dataset) -> bytes:
     return buffer.getvalue()
 
 
-def _measurements(film: Film, source: Dataset, widths: Widths, spacing_mm: float | None) -> list[hd.sr.Measurement]:
-    ratio = Code("CTR", _PRIVATE, "Cardiothoracic ratio")
-    measurements = [hd.sr.Measurement(ratio, round(widths.ratio, 3), Code("{ratio}", "UCUM", "ratio"))]
-    unit = Code("mm", "UCUM", "millimeter") if spacing_mm else Code("{pixels}", "UCUM", "pixels")
-    for part, span in (("Heart", widths.heart), ("Chest", widths.chest)):
-        image = hd.sr.SourceImageForRegion.from_source_image(source)
-        line = hd.sr.CoordinatesForMeasurement("POLYLINE", _stored_line(film, span), image)
-        name, width = Code(f"{part.upper()}_WIDTH", _PRIVATE, f"{part} width"), span.width * (spacing_mm or 1)
-        measurements.append(hd.sr.Measurement(name, round(width, 1), unit, referenced_coordinates=[line]))
-    return measurements
+def _stand_in(header: Dataset) -> Dataset:
+    """What highdicom needs of a film. It is shown no names or IDs, for it would refuse, re-encode or log odd ones."""
+    source = Dataset()
+    source.file_meta = FileMetaDataset()
+    source.file_meta.TransferSyntaxUID = header.file_meta.TransferSyntaxUID
+    sop_class, modality = text(header, "SOPClassUID"), text(header, "Modality")
+    source.SOPClassUID = sop_class if sop_class in RADIOGRAPH_CLASSES else uid.SecondaryCaptureImageStorage
+    source.Modality = modality if modality in ("CR", "DX") else "OT"
+    for keyword in UIDS:
+        own = str(next(iter(values(header, keyword)), ""))
+        setattr(source, keyword, uid.UID(own, config.IGNORE) if own.isascii() and own else uid.generate_uid())
+    source.update(dict.fromkeys(REQUIRED, ""))
+    if text(header, "LossyImageCompression") == "01":
+        source.LossyImageCompression = "01"
+    return source
 
 
-def _new_series(number: int, doubts: list[str]) -> dict[str, Any]:
-    return {
-        "series_instance_uid": hd.UID(),
-        "series_number": number,
-        "series_description": f"pleura{', NEEDS REVIEW' * bool(doubts)}. {DISCLAIMER}",  # a PACS lists this
-        "sop_instance_uid": hd.UID(),
-        "instance_number": 1,
-        "manufacturer": "pleura",
-        "manufacturer_model_name": "pleura",
-        "software_versions": __version__,
-        "device_serial_number": "none",
-        "specific_character_set": "ISO_IR 192",
-    }
+def _describe(number: int, segment: Segment, algorithm: hd.AlgorithmIdentificationSequence) -> Any:
+    description = hd.seg.SegmentDescription(
+        number,
+        segment.label,
+        _ANATOMY,
+        Code(*segment.code),
+        "AUTOMATIC",
+        algorithm,
+        display_color=hd.color.CIELabColor.from_rgb(*segment.colour),
+    )
+    if not segment.label.isascii():  # the film's character set may lack its letters (PS3.5 7.5.3)
+        description.SpecificCharacterSet = UTF_8
+    return description
 
 
-def _valid_value(header: Dataset, keyword: str) -> str:
-    value = text(header, keyword)
-    if keyword.endswith(("Date", "Time")):
-        value = re.sub("[.-]" if keyword.endswith("Date") else ":", "", value)  # the spelling before DICOM 3
-    if keyword == "PatientSex" and value not in ("M", "F", "O"):
-        return ""
-    try:
-        if value:
-            validate_value(header[keyword].VR, value, config.RAISE)
-    except ValueError:
-        return ""
-    return value
+def _add_plane(seg: Dataset, header: Dataset, pixel: PixelSize | None) -> None:
+    """A radiograph has no place in the patient's space. But OHIF needs an orientation, and dcmqi all of this.
+
+    OHIF compares the orientation with the film's, so one that the film does state is kept.
+    """
+    cosines = numbers(header, "ImageOrientationPatient")
+    if len(cosines) != len(_NOMINAL_PLANE) or not any(cosines):
+        cosines = _NOMINAL_PLANE
+    shared = seg.SharedFunctionalGroupsSequence[0]
+    shared.PlaneOrientationSequence = [_item(ImageOrientationPatient=list(map(format_number_as_ds, cosines)))]
+    for frame in seg.PerFrameFunctionalGroupsSequence:
+        frame.PlanePositionSequence = [_item(ImagePositionPatient=[0, 0, 0])]
+    if pixel:
+        spacing = list(map(format_number_as_ds, pixel.spacing))
+        shared.PixelMeasuresSequence = [_item(PixelSpacing=spacing, SliceThickness=1)]
+
+
+def _item(**tags: object) -> Dataset:
+    item = Dataset()
+    item.update(tags)  # type: ignore[arg-type]
+    return item
 
 
 def _stored_line(film: Film, span: Span) -> np.ndarray:

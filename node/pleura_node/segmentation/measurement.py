@@ -1,14 +1,20 @@
-"""The cardiothoracic ratio, and the two lungs as separate masks. All masks here are upright."""
+"""The cardiothoracic ratio, its millimetres, and the two sides of a paired structure. All masks here are upright."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import cv2
 import numpy as np
 
 from pleura_node.imaging.film import Film, Mask
-from pleura_node.imaging.header import values
+from pleura_node.imaging.header import number, numbers, text
 
 _BELIEVABLE_WIDTH_MM = (120, 600)  # of a whole film, from a baby's to the largest detector's
+_MAX_MAGNIFICATION = 2.0
+_SPACING_ROUNDING = 0.005  # two tags that differ by less give one spacing
+_MIN_PART = 0.02  # of the mask's area; a smaller part is a speck
+_MAX_LONE_WIDTH = 0.45  # of the film's; a narrower mask is one side alone
+Spacing = tuple[float, float]  # millimetres between the stored rows, and between the stored columns
 
 
 @dataclass(frozen=True)
@@ -40,52 +46,77 @@ class Widths:
         return self.heart.width / self.chest.width
 
 
+@dataclass(frozen=True)
+class PixelSize:
+    """The beam spreads, so a chest is larger at the detector than it is, unless that was corrected or calibrated."""
+
+    spacing: Spacing  # as the header gives it
+    width_mm: float  # of an upright pixel, on this basis
+    basis: Literal["detector", "corrected", "calibrated"]
+
+
 def measure(masks: dict[str, Mask]) -> Widths | None:
     if not all(name in masks and masks[name].any() for name in ("lungs", "heart")):
         return None
     return Widths(Span.of(masks["heart"]), Span.of(masks["lungs"]))
 
 
-def _midline(lungs: Mask) -> int:
-    """The column, in the middle third of the lungs' extent, that holds the least lung."""
-    if not lungs.any():
-        return lungs.shape[1] // 2
-    span = Span.of(lungs)
+def _midline(pair: Mask) -> int:
+    """The column, in the middle third of the mask's extent, that holds the least of it."""
+    if not pair.any():
+        return pair.shape[1] // 2
+    span = Span.of(pair)
     first, last = span.start + span.width // 3, span.end - span.width // 3
-    heights = lungs[:, first:last].sum(0)
+    heights = pair[:, first:last].sum(0)
     return first + int(np.median(np.flatnonzero(heights == heights.min())))
 
 
-def right_and_left(lungs: Mask) -> tuple[Mask, Mask]:
-    """The patient's right lung is on the image's left. Lungs that touch are cut at the midline."""
-    count, parts, sizes, centres = cv2.connectedComponentsWithStats(lungs.view(np.uint8))
+def right_and_left(pair: Mask) -> tuple[Mask, Mask]:
+    """The patient's right is on the image's left. Sides that touch are cut at the midline."""
+    count, parts, sizes, centres = cv2.connectedComponentsWithStats(pair.view(np.uint8))
     areas = sizes[1:, cv2.CC_STAT_AREA]
-    large = 1 + np.flatnonzero(areas > 0.02 * areas.sum())
+    large = 1 + np.flatnonzero(areas > _MIN_PART * areas.sum())
     if len(large) == 2:
         between = centres[large, 0].mean()
         right = np.append(False, centres[1:count, 0] < between)[np.asarray(parts, np.int32)]
-    elif lungs.any() and Span.of(lungs).width < 0.45 * lungs.shape[1]:  # one lung alone
-        right = lungs & (centres[1:, 0].mean() < lungs.shape[1] / 2)
+    elif pair.any() and Span.of(pair).width < _MAX_LONE_WIDTH * pair.shape[1]:
+        right = pair & (centres[1:, 0].mean() < pair.shape[1] / 2)
     else:
-        right = lungs & (np.arange(lungs.shape[1]) < _midline(lungs))
-    return right, lungs & ~right
+        right = pair & (np.arange(pair.shape[1]) < _midline(pair))
+    return right, pair & ~right
 
 
-def right_half(lungs: Mask, rows: int, columns: int) -> Mask:
-    """The pixels of a larger grid that are nearer to the right lung than to the left."""
-    right, left = (cv2.distanceTransform((~side).view(np.uint8), cv2.DIST_L2, 3) for side in right_and_left(lungs))
+def right_half(pair: Mask, rows: int, columns: int) -> Mask:
+    """The pixels of a larger grid that are nearer to the right side than to the left."""
+    right, left = (cv2.distanceTransform((~side).view(np.uint8), cv2.DIST_L2, 3) for side in right_and_left(pair))
     return cv2.resize((right < left).view(np.uint8), (columns, rows), interpolation=cv2.INTER_NEAREST).view(bool)
 
 
-def spacing_mm(film: Film) -> tuple[float | None, str]:
-    """The width of an upright pixel, if it is believable, and a note where a DICOM film has none."""
+def pixel_size(film: Film) -> PixelSize | None:
+    """None unless the header gives a believable spacing (PS3.3 10.7.1.1 and C.8.11.5)."""
     if film.header is None:
-        return None, ""
-    for keyword in ("PixelSpacing", "ImagerPixelSpacing"):
-        try:
-            spacing = float(values(film.header, keyword)[0 if film.orientation.transpose else 1])
-        except (IndexError, ValueError, TypeError):
-            continue
-        if _BELIEVABLE_WIDTH_MM[0] <= spacing * film.grey.shape[1] <= _BELIEVABLE_WIDTH_MM[1]:
-            return spacing, ""
-    return None, "no believable pixel spacing, so no millimetres"
+        return None
+    stated = _believable(film, numbers(film.header, "PixelSpacing"))
+    at_detector = _believable(film, numbers(film.header, "ImagerPixelSpacing"))
+    if not (spacing := stated or at_detector):
+        return None
+    width = _across(film, spacing)
+    differs = stated and at_detector and not np.allclose(stated, at_detector, rtol=_SPACING_ROUNDING)
+    if stated and (differs or text(film.header, "PixelSpacingCalibrationType")):
+        return PixelSize(spacing, width, "calibrated")
+    magnification = number(film.header, "EstimatedRadiographicMagnificationFactor") or 1
+    if 1 < magnification <= _MAX_MAGNIFICATION:
+        return PixelSize(spacing, width / magnification, "corrected")
+    return PixelSize(spacing, width, "detector")
+
+
+def _believable(film: Film, stated: list[float]) -> Spacing | None:
+    if len(stated) not in (1, 2) or min(stated) <= 0:
+        return None
+    spacing = stated[0], stated[-1]
+    narrowest, widest = _BELIEVABLE_WIDTH_MM
+    return spacing if narrowest <= _across(film, spacing) * film.grey.shape[1] <= widest else None
+
+
+def _across(film: Film, spacing: Spacing) -> float:
+    return spacing[0 if film.orientation.transpose else 1]

@@ -1,0 +1,47 @@
+"""What a film's findings become in a results folder: a row, and files."""
+
+from dataclasses import dataclass
+
+from pleura_node.outputs import to_png
+from pleura_node.results.table import Row
+from pleura_node.segmentation.dicom_objects import to_bytes
+from pleura_node.segmentation.film_result import Findings
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: str
+    suffix: str
+    content: bytes
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{name}{self.suffix}"
+
+
+def describe(file: str, findings: Findings, *, capture: bool) -> tuple[Row, dict[str, Output]]:
+    """The outputs are by column. They have no name yet, so the row does not list them."""
+    view = findings.tag("ViewPosition").upper()
+    row = Row(
+        file,
+        findings.status,
+        list(findings.reasons),
+        list(findings.notes),
+        findings.ctr,
+        view=view if view in ("PA", "AP") else "",
+        image_uid=findings.tag("SOPInstanceUID"),
+        model=findings.model,
+    )
+    outputs = {f"{name}_mask": Output(f"masks/{name}", ".png", to_png(mask)) for name, mask in findings.masks.items()}
+    outputs["overlay"] = Output("overlays", ".jpg", findings.overlay())
+
+    makers = {"seg": findings.seg, "sr": findings.sr}
+    if capture:
+        makers["capture"] = findings.capture
+    for column, make in makers.items():
+        try:
+            if dataset := make():
+                outputs[column] = Output(column, ".dcm", to_bytes(dataset))
+        except (ValueError, TypeError, AttributeError, LookupError) as error:  # its text may quote the header
+            row.status = "review"
+            row.reasons.append(f"its header is malformed, so it has no {column.upper()} ({type(error).__name__})")
+    return row, outputs
