@@ -52,7 +52,7 @@ def listen(
     with ExitStack() as running:
         running.enter_context(exclusively(out / ".listening.lock", f"Another listener is writing to {out}."))
         inbox, outbox = Inbox(out), private_folder(out / "outbox")
-        store.sweep(inbox.folder, outbox)
+        store.sweep(inbox.folder, outbox, out / "capture")
         running.enter_context(receiving(inbox, title, bind, port, callers, tls))
         stop = threading.Event()
         running.callback(stop.set)

@@ -94,7 +94,7 @@ def _store(event: evt.Event, inbox: Inbox) -> int:
         if len(content) > MAX_BYTES:
             log.warning("Refused a film of over %d MiB.", MAX_BYTES // 2**20)
             return _OUT_OF_RESOURCES
-        inbox.add(str(event.request.AffectedSOPInstanceUID), content)
+        inbox.add(str(event.file_meta.MediaStorageSOPInstanceUID), content)
     except (OSError, MemoryError) as error:
         log.warning("Refused a film, so that its sender will try again: %s.", getattr(error, "strerror", "no memory"))
         return _OUT_OF_RESOURCES

@@ -63,8 +63,8 @@ def segment_folder(folder: Path, out: Path, model: Path | None = None, shard: st
         due = [file for file, row in known.items() if row is None or row.status == "skipped"]
         if done := len(known) - len(due):
             say(f"{done} of {len(known)} files were done already.")
-        for row in track(in_parallel(segment, due), "Segmenting", len(known), done):
-            known[row.file] = row
+        for made in track(in_parallel(segment, due), "Segmenting", len(known), done):
+            known[made.file] = made
 
         with lock(out / ".table.lock"):  # so that the last shard to finish is the last to write
             rows = [row for file in files if (row := known.get(file) or recall(file))]

@@ -175,7 +175,8 @@ def _stand_in(header: Dataset) -> Dataset:
     for keyword in UIDS:
         own = str(next(iter(values(header, keyword)), ""))
         setattr(source, keyword, uid.UID(own, config.IGNORE) if own.isascii() and own else uid.generate_uid())
-    source.update(dict.fromkeys(REQUIRED, ""))
+    for keyword in REQUIRED:
+        setattr(source, keyword, "")
     if text(header, "LossyImageCompression") == "01":
         source.LossyImageCompression = "01"
     return source
