@@ -52,9 +52,8 @@ def open_ports(
         tls.minimum_version = ssl.TLSVersion.TLSv1_3
         tls.verify_mode = ssl.CERT_OPTIONAL  # a site that is enrolling has none; the gateway checks route by route
         held.enter_context(_kept_certified(tls, home, authority, host))
-        held.enter_context(
-            _serving(Gateway(sites.roster, sites.grid), limiter, tls, http=certificate_protocol(limiter))
-        )
+        gateway = Gateway(sites.roster, sites.grid)
+        held.enter_context(_serving(gateway, limiter, tls, http=certificate_protocol(limiter)))
         held.enter_context(_serving(status_page(home.root), page, None, limit_concurrency=64))
         held.enter_context(exclusively(home.serving_lock, busy))
         log.info("Serving at %s. The status page is http://127.0.0.1:%d/", address.url, page.getsockname()[1])

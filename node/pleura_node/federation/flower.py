@@ -18,8 +18,12 @@ from flwr.proto import fleet_pb2
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore import telemetry
-from flwr.supercore.inflatable import inflatable_protobuf_utils as transfer
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, no_object_id_recompute
+from flwr.supercore.inflatable.inflatable_protobuf_utils import (
+    make_confirm_message_received_fn_protobuf,
+    make_pull_object_fn_protobuf,
+    make_push_object_fn_protobuf,
+)
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.task_identity import TaskIdentity
@@ -123,8 +127,8 @@ class Link:
         run, tree = pulled.messages_list[0].metadata.run_id, pulled.message_object_trees[0]
         message = pull_and_inflate_object_from_tree(
             tree,
-            transfer.make_pull_object_fn_protobuf(self._fleet.PullObject, node, run),
-            transfer.make_confirm_message_received_fn_protobuf(self._fleet.ConfirmMessageReceived, node, run),
+            make_pull_object_fn_protobuf(self._fleet.PullObject, node, run),
+            make_confirm_message_received_fn_protobuf(self._fleet.ConfirmMessageReceived, node, run),
             return_type=Message,
         )
         message.metadata.__dict__["_message_id"] = tree.object_id
@@ -143,5 +147,5 @@ class Link:
                 message_object_trees=[get_object_tree(reply)],
             )
         )
-        push = transfer.make_push_object_fn_protobuf(self._fleet.PushObject, node, run, pushed.session_id)
+        push = make_push_object_fn_protobuf(self._fleet.PushObject, node, run, pushed.session_id)
         push_objects(get_all_nested_objects(reply), push, object_ids_to_push=set(pushed.objects_to_push))
