@@ -1,22 +1,28 @@
 """The films that a model is adapted to."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+from pleura_node.datasets.errors import BadLabel
 from pleura_node.datasets.folder import LabelledFolder
-from pleura_node.datasets.masks import MASK_SUFFIXES, BadLabel
-from pleura_node.datasets.pairs import Labelled, Pair, open_labelled
+from pleura_node.datasets.labelled_film import empty_masks_in_words
+from pleura_node.datasets.masks import mask_id
+from pleura_node.datasets.pairs import Labelled, LabelledPairs, Pair
 from pleura_node.imaging.discovery import find_files
-from pleura_node.imaging.film import InputFormat, UnusableFile
+from pleura_node.imaging.film import Film, InputFormat, UnusableFile
 from pleura_node.imaging.reader import Source, read_film
 from pleura_node.outputs import is_results_folder
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError, listing
+from pleura_shared.progress import say
+from pleura_shared.structures import DEFAULT
 
 MAX_LABELLED = 500
+Unread = Callable[[InputFormat], Film]
 
 
 def read_inputs(
@@ -24,10 +30,13 @@ def read_inputs(
     unlabelled: Path | Iterable[Source] | None,
     input_format: InputFormat,
     max_others: int,
+    asked: Iterable[str] = (),
 ) -> tuple[list[Example], list[Example]]:
-    """The films with masks, and a sample of those without, from both."""
-    films, spare = _read_labelled(open_labelled(labelled), input_format) if labelled is not None else ([], [])
-    extra = list(find_files(unlabelled, skip=is_results_folder) if isinstance(unlabelled, Path) else unlabelled or ())
+    """The films with masks, and a sample of those without, from both. `asked` are structures, whatever their names."""
+    opened = LabelledFolder(labelled, also=asked) if isinstance(labelled, Path) else LabelledPairs(labelled or ())
+    films, spare = _read_labelled(opened, input_format)
+    sources = find_files(unlabelled, skip=is_results_folder) if isinstance(unlabelled, Path) else unlabelled or ()
+    extra: list[Unread] = [partial(read_film, source) for source in sources]
     others = list(islice(chain(_sample(extra, input_format), _sample(spare, input_format)), max_others))
     if unlabelled and not others:
         raise PleuraError("None of the unlabelled films can be used.")
@@ -36,41 +45,44 @@ def read_inputs(
     return films, others
 
 
-def _read_labelled(labelled: Labelled, input_format: InputFormat) -> tuple[list[Example], list[Source]]:
+def _read_labelled(labelled: Labelled, input_format: InputFormat) -> tuple[list[Example], list[Unread]]:
     """With so few labels, each one that cannot be used is an error."""
     films: list[Example] = []
-    spare: list[Source] = []
-    problems, has_segs = (
-        (_strays(labelled), bool(labelled.segs)) if isinstance(labelled, LabelledFolder) else ([], False)
-    )
-    for image_id, source in labelled.images.items():
+    spare: list[Unread] = []
+    problems = _strays(labelled) if isinstance(labelled, LabelledFolder) else []
+    notes = labelled.notes()
+    for image_id in labelled.images:
         try:
-            if (labelled.masks[image_id] or has_segs) and (film := labelled.read(image_id, input_format)).masks:
-                films.append(film.example())
-            else:
-                spare.append(source)
+            film = labelled.read(image_id, input_format) if labelled.structures_of(image_id) else None
         except UnusableFile as reason:
             if labelled.masks[image_id] or isinstance(reason, BadLabel):
                 problems.append(f"{image_id}: {reason}")
+            continue
+        if film:
+            notes += empty_masks_in_words(image_id, film.empty)
+        if film and film.masks:
+            films.append(film.example())
+        else:
+            spare.append(partial(labelled.film, image_id))
         if len(films) > MAX_LABELLED:
             raise PleuraError(f"Adapting takes at most {MAX_LABELLED} labelled films, and five are often enough.")
-    if has_segs and not films and not problems:
-        problems += ["no SEG has lungs or a heart for a film in images/; the SEG must refer to the film's own UID"]
     if problems:
         raise PleuraError(listing("Mend or remove these labels first", problems)[0])
+    if not films and (notes or labelled.labelled_structures):  # labels were meant, and going on would hide their loss
+        example = f"The mask of images/a.dcm is {DEFAULT[0]}/a.png, or a SEG that refers to the film's own UID."
+        raise PleuraError("\n".join([f"No label can be used. {example}", *notes]))
+    for note in notes:
+        say(note)
     return films, spare
 
 
 def _strays(folder: LabelledFolder) -> list[str]:
-    masks = [path.relative_to(folder.root) for path in folder.orphans if path.name.lower().endswith(MASK_SUFFIXES)]
-    problems = [f"{path}: no film has its name" for path in masks]
-    if folder.orphans and not folder.labelled_structures:
-        problems += ["no mask was found: that of images/a.dcm is lungs/a.png, lungs/a.nrrd or lungs/a.nii.gz"]
-    return problems
+    masks = [path.relative_to(folder.root) for path in folder.orphans if mask_id(path.name)]
+    return [*(f"{path}: no film has its name" for path in masks), *folder.problems]
 
 
-def _sample(sources: list[Source], input_format: InputFormat) -> Iterator[Example]:
+def _sample(films: list[Unread], input_format: InputFormat) -> Iterator[Example]:
     """Shuffled, because neighbouring files are often one patient's."""
-    for source in random.Random(0).sample(sources, len(sources)):
+    for read in random.Random(0).sample(films, len(films)):
         with suppress(UnusableFile):
-            yield Example.of(read_film(source, input_format).small(input_format), {})
+            yield Example.of(read(input_format).small(input_format), {})

@@ -2,27 +2,36 @@
 
 import io
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
+import pleura_node
 from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.datasets.labelled_film import LabelledFilm
+from pleura_node.datasets.masks import unless_damaged
+from pleura_node.imaging import decoding
 from pleura_node.imaging.discovery import stamp
 from pleura_node.training.example import Example
-from pleura_shared import __version__
+from pleura_shared import __version__, structures
 from pleura_shared.files import private_folder, write_atomically
 from pleura_shared.identity import digest
+from pleura_shared.model.card import STARTING_WEIGHTS
 
 _MASK = "mask:"
+_READERS = ("datasets", "imaging", "segmentation")
 
 
 @dataclass(frozen=True)
 class CachedFilm:
     id: str
     path: Path
-    header_patient: str | None
     structures: frozenset[str]
+    empty: tuple[str, ...]  # structures whose masks are empty
+    image_uid: str
+    pixel_digest: str
 
     def load(self) -> Example:
         with np.load(self.path) as stored:
@@ -32,33 +41,63 @@ class CachedFilm:
 class FilmCache:
     def __init__(self, path: Path, folder: LabelledFolder) -> None:
         self._path, self._folder = private_folder(path), folder
-        self._segs = digest(repr(sorted(_stamp(seg) for segs in folder.segs.values() for seg in segs)).encode())
 
     def get(self, image_id: str) -> CachedFilm:
-        """Decodes the film unless it and its labels are unchanged. Raises `UnusableFile`."""
-        sources = [self._folder.images[image_id], *self._folder.masks[image_id].values()]
-        path = self._path / digest(repr([__version__, self._segs, *map(_stamp, sources)]).encode())
+        """Decodes the film unless it, its labels and the reading rules are unchanged. Raises `UnusableFile`."""
+        path = self._path / self._key(image_id)
         try:
-            return _describe(image_id, path)
+            return self._describe(image_id, path)
         except (OSError, BadZipFile, EOFError, ValueError):
             film = self._folder.read(image_id)
-        arrays = {"image": film.image.astype(np.float16), "patient": np.array(film.header_patient or "")}
-        np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays, **{_MASK + k: m for k, m in film.masks.items()})
+        arrays = {
+            "image": film.image.astype(np.float16),
+            "empty": np.array(film.empty, str),
+            "pixels": np.array(self._pixel_digest(film)),
+            **{_MASK + name: mask for name, mask in film.masks.items()},
+        }
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
         write_atomically(path, buffer.getvalue(), private=True, durable=False)
-        return _describe(image_id, path)
+        return self._describe(image_id, path)
 
     def keep_only(self, films: list[CachedFilm]) -> None:
         """A film that was taken out of the folder must not linger here."""
         for stale in set(self._path.iterdir()) - {film.path for film in films}:
             stale.unlink()
 
+    def _key(self, image_id: str) -> str:
+        masks, segs = self._folder.masks.get(image_id, {}), self._folder.segs.get(image_id, [])
+        labels = [*(file.path for files in masks.values() for file in files), *(seg.path for seg in segs)]
+        stamps = [(str(path.absolute()), stamp(path)) for path in (self._folder.images[image_id], *labels)]
+        wanted = sorted(self._folder.structures_of(image_id))
+        return digest(repr([_reading_rules(), stamps, masks, segs, wanted]).encode())
 
-def _describe(image_id: str, path: Path) -> CachedFilm:
-    with np.load(path) as stored:
-        arrays = dict(stored)  # reading them all checks their CRCs
-    structures = frozenset(name.removeprefix(_MASK) for name in arrays if name.startswith(_MASK))
-    return CachedFilm(image_id, path, str(arrays["patient"]) or None, structures)
+    def _pixel_digest(self, film: LabelledFilm) -> str:
+        """Of a DICOM film's stored values, which another window, polarity or lossless encoding leaves as they are."""
+        with self._folder.images[film.id].open("rb") as file:
+            if not decoding.is_dicom(file.read(132)):
+                return digest(film.image.tobytes())
+        with unless_damaged("the film"):
+            stored = decoding.stored_values(decoding.read_dataset(self._folder.images[film.id]))
+        return digest(stored.astype(np.uint16).tobytes())
+
+    def _describe(self, image_id: str, path: Path) -> CachedFilm:
+        with np.load(path) as stored:
+            arrays = dict(stored)  # reading them all checks their CRCs
+        return CachedFilm(
+            image_id,
+            path,
+            structures=frozenset(name.removeprefix(_MASK) for name in arrays if name.startswith(_MASK)),
+            empty=tuple(arrays["empty"].tolist()),
+            image_uid=self._folder.identity(image_id).uid,
+            pixel_digest=str(arrays["pixels"]),
+        )
 
 
-def _stamp(path: Path) -> tuple[str, str]:
-    return str(path.absolute()), stamp(path)
+@cache
+def _reading_rules() -> str:
+    """Changes with the code that reads films and labels, and with the weights that check masks."""
+    package = Path(pleura_node.__file__).parent
+    code = sorted(path for name in _READERS for path in (package / name).glob("*.py"))
+    files = (*code, Path(structures.__file__), STARTING_WEIGHTS)
+    return digest(repr([__version__, *(digest(path.read_bytes()) for path in files)]).encode())

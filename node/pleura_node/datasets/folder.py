@@ -1,148 +1,205 @@
 """The layout of a labelled folder: `images/`, a folder of masks for each structure, and `patients.csv`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from pleura_node.datasets.masks import BadLabel, mask_id, read_mask, read_seg, seg_index
+from pleura_node.datasets import nnunet
+from pleura_node.datasets.film_index import FilmIndex
+from pleura_node.datasets.grid import Grid
+from pleura_node.datasets.labelled_film import LabelledFilm
+from pleura_node.datasets.masks import MaskFile, mask_id, unless_damaged
 from pleura_node.datasets.names import structure_name, structures_named
-from pleura_node.datasets.patients import read_patients
-from pleura_node.imaging import header
+from pleura_node.datasets.parts import join_parts
+from pleura_node.datasets.patients import PatientFiles
+from pleura_node.datasets.seg import Identity, SegFile, identify, read_segs
+from pleura_node.datasets.volumes import is_volume, read_volume
 from pleura_node.imaging.discovery import find_files, without_suffix
-from pleura_node.imaging.film import GREY, Film, Grey, InputFormat
+from pleura_node.imaging.film import GREY, Film, InputFormat, Mask
 from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import is_results_folder
-from pleura_node.training.example import Example
-from pleura_shared.errors import PleuraError
+from pleura_shared.errors import PleuraError, listing
 from pleura_shared.records import fold
-from pleura_shared.structures import KNOWN
+from pleura_shared.structures import DEFAULT, KNOWN
 
-
-@dataclass(frozen=True)
-class LabelledFilm:
-    """A film and its masks, upright on the networks' square."""
-
-    id: str
-    image: Grey
-    masks: dict[str, NDArray[np.uint8]]  # from 0 to 255
-    header_patient: str | None
-
-    @classmethod
-    def of(cls, image_id: str, film: Film, masks: dict[str, NDArray[np.bool_]], input_format: InputFormat) -> Self:
-        """`masks` are on the film's stored grid."""
-        small = {structure: film.small_mask(mask, input_format) for structure, mask in masks.items()}
-        return cls(image_id, film.small(input_format), small, header.patient(film.header) if film.header else None)
-
-    def example(self) -> Example:
-        return Example.of(self.image, self.masks)
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
 class LabelledFolder:
-    """`structures` is what the operator declares: the list given, or else the names of the mask folders.
+    """`structures` is what the operator declares: the list given, or else the names of the mask folders, and `also`.
 
     No patient's files can change it, so it may leave the site. `labelled_structures` may not.
     """
 
-    def __init__(self, root: Path, structures: Iterable[str] | None = None) -> None:
+    def __init__(self, root: Path, structures: Iterable[str] | None = None, *, also: Iterable[str] = ()) -> None:
         if not root.is_dir():
             raise PleuraError(f"{root} is not a folder.")
         self.root = root
-        self.images: dict[str, Path] = {}
-        self.masks: dict[str, dict[str, Path]] = defaultdict(dict)  # by image id, then structure
-        self.segs: dict[str, list[Path]] = defaultdict(list)  # by the UID of the image that they label
-        self.orphans: list[Path] = []  # masks without a film
-        self._labelled: set[str] = set()
-        self._by_folded_id: dict[str, list[str]] = defaultdict(list)
+        self.masks: dict[str, dict[str, list[MaskFile]]] = defaultdict(dict)  # by image id, then structure
+        self.segs: dict[str, list[SegFile]] = defaultdict(list)  # by image id
+        self.orphans: list[Path] = []  # labels without a film
+        self.problems: list[str] = []  # labels that could mean several films
+        self.automatic_segs = 0  # pleura's own, which are passed over
+        self._unused_folders: list[str] = []
+        self._seg_files: list[SegFile] = []
 
-        children = [child for child in sorted(root.iterdir()) if not _is_litter(child)]
-        images = next((child for child in children if fold(child.name) == "images" and child.is_dir()), None)
+        children = [child for child in sorted(root.iterdir()) if not self._passes_over(child)]
+        folders = {fold(child.name): child for child in children if child.is_dir()}
+        images = folders.get("images") or folders.get(fold(nnunet.IMAGES))
         if images is None:
-            raise PleuraError(f"{root} has no images/ folder. Put the films there, and masks in lungs/ or heart/.")
-        named = structures_named([child.name for child in children if child.is_dir()])
-        self.structures = tuple(sorted(named if structures is None else set(map(structure_name, structures))))
+            masks = " or ".join(f"{name}/" for name in DEFAULT)
+            raise PleuraError(f"{root} has no images/ folder. Put the films there, and masks in {masks}.")
+        self._legend = None if "images" in folders else nnunet.Legend(root / nnunet.DESCRIPTION)
+
+        if structures is not None:
+            declared = set(map(structure_name, structures))
+        elif self._legend:
+            declared = self._legend.structures()
+        else:
+            declared = structures_named([child.name for child in folders.values()])
+        self.structures = tuple(sorted({*declared, *map(structure_name, also)}))
         self._wanted = {*self.structures, *(KNOWN if structures is None else ())}  # a SEG needs no folder
-        self._table = next((child for child in children if fold(child.name) == "patients.csv"), None)
-        for path in find_files(images, skip=_is_litter):
-            if not self._add_seg(path):
-                self._add_image(without_suffix(path.relative_to(images).as_posix()), path)
+
+        self._films = self._index_films(images)
+        self.images = self._films.paths
+        self.patient_files = PatientFiles(root, self._films)
         for child in children:
             if child != images:
                 self._add_labels(child)
-        if not self.images:
-            raise PleuraError(f"{images} holds no films.")
+        for seg in self._seg_files:
+            self._add_seg(seg)
 
     @property
     def labelled_structures(self) -> tuple[str, ...]:
         """Those for which some film has a label. If no list was given, SEGs may add some that were not declared."""
-        return tuple(sorted(self._labelled))
+        return tuple(sorted({name for image_id in self.images for name in self.structures_of(image_id)}))
+
+    def structures_of(self, image_id: str) -> set[str]:
+        """Those for which the film has a label, be it sound or not."""
+        parts = [one.part for seg in self.segs.get(image_id, ()) for one in seg.segments if one.part]
+        return {*self.masks.get(image_id, ()), *(part.structure for part in parts)} & self._wanted
+
+    def notes(self) -> list[str]:
+        """What was passed over, in paragraphs."""
+        segs = {seg.path: seg for own in self.segs.values() for seg in own}
+        unknown = Counter(one.label for seg in segs.values() for one in seg.segments if one.part is None)
+        notes = []
+        if self.automatic_segs:
+            notes.append(
+                f"Passed over {self.automatic_segs} of pleura's own automatic SEGs: a model's output is no label. "
+                "A segment that a person has corrected must be saved as MANUAL or SEMIAUTOMATIC."
+            )
+        notes += listing(
+            "The masks in these folders are not used. To use one, name it after its structure alone, or ask for it",
+            self._unused_folders,
+        )
+        notes += listing(
+            "These segments are left out, as no structure has their label or code",
+            [f"{label!r}, in {count} of the SEGs" for label, count in unknown.most_common()],
+        )
+        return notes + listing(
+            "These labels match no film", [str(path.relative_to(self.root)) for path in self.orphans]
+        )
+
+    def film(self, image_id: str, input_format: InputFormat = GREY) -> Film:
+        path = self.images[image_id]
+        if not (self._legend and is_volume(path)):
+            return read_film(path, input_format)
+        with unless_damaged("the film"):
+            volume = read_volume(path, None, "the film")
+        return read_film(volume.layers[0], input_format)
 
     def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
         """Raises `UnusableFile` if the film or one of its labels is bad."""
-        film = read_film(self.images[image_id], input_format)
-        masks = {name: mask for name, mask in self._seg_masks(film).items() if name in self._wanted}
-        masks |= {name: read_mask(path, film.stored_shape) for name, path in self.masks[image_id].items()}
-        return LabelledFilm.of(image_id, film, masks, input_format)
+        film = self.film(image_id, input_format)
+        return LabelledFilm.of(image_id, film, self._stored_masks(image_id, Grid.of(film)), input_format)
 
     def listed_patients(self) -> tuple[dict[str, str], list[str]]:
         """Each film's patient according to `patients.csv`, and the rows that name no film."""
-        patients: dict[str, str] = {}
-        strays = []
-        for line, name, patient in read_patients(self._table) if self._table else ():
-            image_id = self._find(name) or self._find(without_suffix(name.removeprefix("images/")))
-            if image_id is None:
-                strays.append(f"line {line}: {name}")
-            elif fold(patients.setdefault(image_id, patient)) != fold(patient):
-                raise PleuraError(f"{self._table}, line {line}: {name} is listed twice, with different patients.")
-        return patients, strays
+        return self.patient_files.listed()
 
-    def _add_image(self, image_id: str, path: Path) -> None:
-        if (other := self.images.setdefault(image_id, path)) != path:
-            raise PleuraError(f"{other} and {path} have the same id, so a mask could mean either. Rename one.")
-        self._by_folded_id[fold(image_id)].append(image_id)
+    def identity(self, image_id: str) -> Identity:
+        return self._films.identities[image_id]
 
-    def _add_seg(self, path: Path) -> bool:
-        if not path.is_file() or not (index := seg_index(path)):
-            return False
-        for image_uid in index[0]:
-            self.segs[image_uid].append(path)
-        self._labelled |= index[1] & self._wanted
-        return True
-
-    def _add_labels(self, child: Path) -> None:
-        for path in find_files(child, skip=_is_litter) if child.is_dir() else [child]:
-            if self._add_seg(path) or path == child:
-                continue
-            if not (image_id := self._find(mask_id(path.relative_to(child).as_posix()))):
-                self.orphans.append(path)
-                continue
-            if (structure := fold(child.name)) not in self.structures:
-                continue
-            if (other := self.masks[image_id].setdefault(structure, path)) != path:
-                raise PleuraError(f"{other} and {path} label the same film. Keep one.")
-            self._labelled.add(structure)
-
-    def _find(self, name: str) -> str | None:
-        alike = self._by_folded_id.get(fold(name), [])
-        return name if name in alike else alike[0] if len(alike) == 1 else None
-
-    def _seg_masks(self, film: Film) -> dict[str, NDArray[np.bool_]]:
-        masks: dict[str, NDArray[np.bool_]] = {}
-        image_uid = header.text(film.header, "SOPInstanceUID") if film.header else ""
-        for path in self.segs.get(image_uid, ()):
-            for structure, mask in read_seg(path, image_uid, film.stored_shape).items():
-                if (masks.setdefault(structure, mask) != mask).any():
-                    raise BadLabel(f"two SEG files give it different {structure}; keep one")
+    def _stored_masks(self, image_id: str, grid: Grid) -> dict[str, Mask]:
+        masks = {}
+        for name, files in self.masks.get(image_id, {}).items():
+            parts = [(file.side, file.read(name, grid)) for file in files]
+            masks[name] = join_parts(name, parts, f"its mask in {files[0].path.parent.name}/")
+        if image_uid := self.identity(image_id).uid:
+            masks |= read_segs(self.segs.get(image_id, ()), image_uid, grid, self._wanted - masks.keys())
         return masks
 
+    def _passes_over(self, path: Path) -> bool:
+        if is_results_folder(path):
+            self.automatic_segs += sum(1 for _ in path.glob("seg/*.dcm"))
+            return True
+        return path.name.startswith(".") or path.name.lower() in _LITTER
 
-def _is_litter(path: Path) -> bool:
-    return (
-        path.name.startswith(".")
-        or path.name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
-        or is_results_folder(path)
-    )
+    def _index_films(self, images: Path) -> FilmIndex:
+        films = FilmIndex(images)
+        for path in find_files(images, skip=self._passes_over):
+            name = path.relative_to(images).as_posix()
+            if isinstance(found := identify(path, self._wanted), SegFile):
+                self._seg_files.append(found)
+            elif image_id := nnunet.case_id(name) if self._legend else without_suffix(name):
+                films.add(image_id, path, found or Identity())
+        if not films.paths:
+            naming = " whose names end in _0000" if self._legend else ""
+            raise PleuraError(f"{images} holds no films{naming}.")
+        return films
+
+    def _add_labels(self, child: Path) -> None:
+        others = []
+        for path in find_files(child, skip=self._passes_over) if child.is_dir() else [child]:
+            if isinstance(found := identify(path, self._wanted), SegFile):
+                self._seg_files.append(found)
+            elif path != child:
+                others.append(path)
+        name = fold(child.name)
+        if self._legend and name == fold(nnunet.LABELS):
+            for path in others:
+                self._add_label_map(self._legend, child, path)
+        elif name in self.structures and not self._legend:
+            for path in others:
+                self._add_mask(name, child, path)
+        elif any(mask_id(path.name) for path in others):
+            self._unused_folders.append(f"{child.name}/")
+
+    def _add_mask(self, structure: str, folder: Path, path: Path) -> None:
+        name = mask_id(path.relative_to(folder).as_posix())
+        if not name or not (match := self._films.for_mask(name, structure, path)):
+            self.orphans.append(path)
+            return
+        image_id, side = match
+        files = self.masks[image_id].setdefault(structure, [])
+        for other in files:
+            if {other.side, side} != {"right", "left"}:
+                raise PleuraError(f"{other.path} and {path} label the same film. Keep one.")
+        files.append(MaskFile(path, side))
+
+    def _add_label_map(self, legend: nnunet.Legend, folder: Path, path: Path) -> None:
+        name = mask_id(path.relative_to(folder).as_posix())
+        if not name or not (image_id := self._films.find(name)):
+            self.orphans.append(path)
+            return
+        if self.masks[image_id]:
+            raise PleuraError(f"{path} is one of two label maps for its film. Keep one.")
+        self.masks[image_id] = {one: files for one in self.structures if (files := legend.masks(path, one))}
+
+    def _add_seg(self, seg: SegFile) -> None:
+        self.automatic_segs += seg.automatic
+        if seg.automatic and not seg.segments:
+            return
+        matches = [films for image_uid in seg.image_uids if (films := self._films.for_seg(seg, image_uid))]
+        if not matches:
+            self.orphans.append(seg.path)
+        for films in matches:
+            if self._films.are_one_file(films):
+                for image_id in films:
+                    self.segs[image_id].append(seg)
+            else:
+                self.problems.append(
+                    f"{seg.path.relative_to(self.root)}: {films[0]} and {films[1]} share the UID that it refers to; "
+                    "keep one of them, or use mask files"
+                )

@@ -1,133 +1,106 @@
-"""Reading a label: a PNG, NRRD or NIfTI mask, or the segments of a DICOM SEG."""
+"""Reading a mask file: PNG, TIFF, NRRD or NIfTI."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import cv2
-import highdicom
-import nibabel
-import nrrd
 import numpy as np
-import pydicom
 from numpy.typing import NDArray
-from PIL import Image
-from pydicom import uid
+from PIL import ExifTags, Image, ImageOps
 
-from pleura_node.imaging.film import Mask, UnusableFile
-from pleura_shared.records import fold
+from pleura_node.datasets.errors import BadLabel
+from pleura_node.datasets.grid import Grid
+from pleura_node.datasets.names import part_named, same_organ, words
+from pleura_node.datasets.parts import join_parts, join_unnamed
+from pleura_node.datasets.pixels import to_mask
+from pleura_node.datasets.volumes import VOLUME_SUFFIXES, Volume, is_volume, read_volume
+from pleura_node.imaging.film import Mask
+from pleura_shared.structures import KNOWN
 
-MASK_SUFFIXES = (".png", ".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
-# SNOMED CT: right lung, left lung, lung, both lungs; heart
-_CODES = {"3341006": "lungs", "44029006": "lungs", "39607008": "lungs", "74101002": "lungs", "80891009": "heart"}
-_LUNG_LABELS = {"lung", "left lung", "right lung", "lung left", "lung right"}
+MASK_SUFFIXES = (".png", ".tif", ".tiff", *VOLUME_SUFFIXES)
+_WHITE_IS_ZERO = 0
 
 
-class BadLabel(UnusableFile):
-    """The film can be read, but its label cannot."""
+@dataclass(frozen=True)
+class MaskFile:
+    """A file that holds a structure, or one side of it."""
+
+    path: Path
+    side: str = ""
+
+    def read(self, structure: str, grid: Grid) -> Mask:
+        source = f"its mask in {self.path.parent.name}/"
+        volume = read_labels(self.path, grid, source)
+        if volume.segments:
+            return _from_segments(volume, structure, source)
+        return to_mask(volume.layers[0], structure, source)
 
 
 def mask_id(name: str) -> str:
-    """The id of the film that a mask file is named after, or "" if it is no mask file."""
+    """A mask file's name without its suffix, or "" if it is no mask file."""
     return next((name[: -len(suffix)] for suffix in MASK_SUFFIXES if name.lower().endswith(suffix)), "")
 
 
-def read_mask(path: Path, shape: tuple[int, ...]) -> Mask:
-    name = f"its mask in {path.parent.name}/"
+def read_labels(path: Path, grid: Grid, source: str, *, indices: bool = False) -> Volume:
+    """The file's values on the film's grid. A palette gives its colours, unless `indices` are wanted."""
+    with unless_damaged(source):
+        volume = (
+            read_volume(path, grid, source) if is_volume(path) else Volume([_picture(path, grid, source, indices)], [])
+        )
+    grid.check(volume.layers[0].shape[:2], source)
+    return volume
 
-    def check(*sizes: int) -> None:
-        """Before any pixel is read. Columns come first, and axes of length 1 do not count."""
-        if (found := tuple(size for size in sizes if size != 1)) != shape[::-1]:
-            raise BadLabel(f"{name} is {' by '.join(map(str, found))} pixels, and the film is {shape[1]} by {shape[0]}")
 
+@contextmanager
+def unless_damaged(source: str) -> Iterator[None]:
     try:
-        pixels = {".png": _png, ".nrrd": _nrrd}.get(path.suffix.lower(), _nifti)(path, check)
+        yield
     except BadLabel:
         raise
-    except Exception as error:  # each reader raises its own kinds
-        raise BadLabel(f"{name} is damaged, or not what its name says ({type(error).__name__})") from error
-    return binary(pixels, name)
+    except Exception as error:  # each reader raises its own kinds, and their text may quote a header
+        raise BadLabel(f"{source} is damaged, or not what its name says ({type(error).__name__})") from error
 
 
-def binary(pixels: NDArray, name: str) -> Mask:
-    """Zero is outside and one other value inside. A smoothed edge between them is cut halfway."""
-    if not (inside := pixels.max()) > 0:
-        raise BadLabel(f"{name} is empty; delete it if the film is not labelled")
-    between = (pixels != 0) & (pixels != inside)
-    if between.any() and (stray := _away_from_edges(between, pixels > inside / 2)).any():
-        raise BadLabel(
-            f"{name} has stray values, such as {pixels[stray][0]} beside 0 and {inside}; use one label a file"
-        )
-    return np.asarray(pixels > inside / 2)
+def _picture(path: Path, grid: Grid, source: str, indices: bool) -> NDArray:
+    # Given a path, Pillow maps a plain TIFF into memory, with its sides swapped if its tag turns it.
+    with path.open("rb") as file, Image.open(file, formats=("PNG", "TIFF")) as picture:
+        if sorted(picture.size) != sorted(grid.shape):  # before any pixel is read; EXIF may yet turn it
+            grid.check(picture.size[::-1], source)
+        if getattr(picture, "n_frames", 1) > 1:
+            raise BadLabel(f"{source} has several pages; keep one")
+        tags = dict(picture.getexif())
+        shown = ImageOps.exif_transpose(picture)
+    pixels = np.asarray(shown)
+    if shown.mode == "1" and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        pixels = ~pixels  # tifffile saves booleans so, and Pillow has swapped them
+    elif pixels.ndim == 3 or (not indices and (shown.mode == "P" or shown.has_transparency_data)):
+        colours = np.asarray(shown.convert("RGBA"))
+        is_blank = (colours == colours[0, 0]).all()  # as a palette of indices is, if it was given no colours
+        pixels = pixels if is_blank and pixels.ndim == 2 else colours
+    if tags.get(ExifTags.Base.Orientation, 1) == 1:
+        return pixels
+    channels = [grid.exif.stored(channel) for channel in np.moveaxis(np.atleast_3d(pixels), 2, 0)]
+    return channels[0] if pixels.ndim == 2 else np.dstack(channels)
 
 
-def _away_from_edges(between: Mask, mask: Mask) -> Mask:
-    """In-between values that smoothing could not have left."""
-    reach = 2 * max(3, max(mask.shape) // 100) + 1
-    edge = cv2.morphologyEx(np.ascontiguousarray(mask, np.uint8), cv2.MORPH_GRADIENT, np.ones((reach, reach), np.uint8))
-    return between & (edge == 0)
+def _from_segments(volume: Volume, structure: str, source: str) -> Mask:
+    """Slicer's segments that are named for the structure. If none is, those that are named for nothing else."""
+    with unless_damaged(source):
+        masks = [(one.label, volume.layers[one.layer] == one.value) for one in volume.segments]
+    if any(layer.any() for layer in volume.layers) and not any(mask.any() for _, mask in masks):
+        return to_mask(volume.layers[0], structure, source)  # another program has changed the values
+    if structure not in KNOWN:
+        named = [mask for label, mask in masks if words(label) == words(structure)]
+        drawn = [mask for _, mask in masks if mask.any()] or [masks[0][1]]
+        return np.logical_or.reduce(named) if named else join_unnamed(structure, drawn, source)
 
-
-def _png(path: Path, check: Callable[..., None]) -> NDArray:
-    with Image.open(path, formats=("PNG",)) as picture:
-        check(*picture.size)
-        if (pixels := np.asarray(picture)).ndim == 2:
-            return pixels
-        colour = np.asarray(picture.convert("RGBA"))
-    return colour[..., :3].max(2) * (colour[..., 3] > 0)
-
-
-def _nrrd(path: Path, check: Callable[..., None]) -> NDArray:
-    check(*nrrd.read_header(str(path))["sizes"])
-    return nrrd.read(str(path))[0].squeeze().T
-
-
-def _nifti(path: Path, check: Callable[..., None]) -> NDArray:
-    """The affine is not applied: tools built on ITK keep the order of the film's own pixels."""
-    image: Any = nibabel.load(path)
-    check(*image.shape)
-    return np.asarray(image.dataobj).squeeze().T
-
-
-def seg_index(path: Path) -> tuple[list[str], set[str]] | None:
-    """The images that a SEG refers to and the structures in it, or None if the file is no SEG."""
-    wanted = ["SOPClassUID", "ReferencedSeriesSequence", "SourceImageSequence", "SegmentSequence"]
-    try:
-        dataset = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=wanted)
-        if dataset.get("SOPClassUID") not in (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7"):
-            return None
-        images = {str(tag.value) for tag in dataset.iterall() if tag.keyword == "ReferencedSOPInstanceUID"}
-        return sorted(images), {_structure(segment) for segment in dataset.SegmentSequence}
-    except Exception:  # whatever it is, the film reader will give the reason
-        return None
-
-
-def read_seg(path: Path, image_uid: str, shape: tuple[int, ...]) -> dict[str, Mask]:
-    try:
-        dataset = pydicom.dcmread(path)
-        for group in dataset.get("SharedFunctionalGroupsSequence", ()):
-            for measures in group.get("PixelMeasuresSequence", ()):
-                measures.setdefault("SliceThickness", None)  # highdicom cannot parse the item without it
-        seg = highdicom.seg.Segmentation.from_dataset(dataset, copy=False)
-        masks: dict[str, Mask] = {}
-        for number in seg.segment_numbers:
-            plane = seg.get_pixels_by_source_instance(
-                [image_uid],
-                segment_numbers=[number],
-                ignore_spatial_locations=True,
-                assert_missing_frames_are_empty=True,
-            )[0, ..., 0]
-            structure = _structure(seg.get_segment_description(number))
-            masks[structure] = masks.get(structure, False) | (plane >= 0.5)
-    except Exception as error:
-        raise BadLabel(f"its SEG, {path.name}, could not be read ({type(error).__name__})") from error
-    if (seg.Rows, seg.Columns) != shape:
-        raise BadLabel(f"its SEG, {path.name}, is not the size of the film")
-    return {structure: mask for structure, mask in masks.items() if mask.any()}
-
-
-def _structure(segment: pydicom.Dataset) -> str:
-    """By code, then by label; never by number."""
-    label = fold(str(segment.SegmentLabel))
-    code = str(segment.SegmentedPropertyTypeCodeSequence[0].get("CodeValue"))
-    return _CODES.get(code) or ("lungs" if label.replace("_", " ") in _LUNG_LABELS else label)
+    parts = [(part, mask) for label, mask in masks if (part := part_named(label))]
+    unknown = [(label, mask) for label, mask in masks if not part_named(label)]
+    own = [(part.side, mask) for part, mask in parts if part.structure == structure]
+    own = own or [(part.side, mask) for part, mask in parts if same_organ(part.structure, structure)]
+    if own:
+        return join_parts(structure, own, source, dict(unknown))
+    if not unknown:
+        raise BadLabel(f"{source} has segments for other structures, and none for the {structure}")
+    return join_unnamed(structure, [mask for _, mask in unknown if mask.any()] or [unknown[0][1]], source)

@@ -6,11 +6,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pleura_node.datasets.folder import LabelledFilm, LabelledFolder
-from pleura_node.datasets.masks import BadLabel, binary, read_mask
-from pleura_node.imaging.film import GREY, InputFormat, Mask
+from pleura_node.datasets.errors import BadLabel
+from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.datasets.grid import Grid
+from pleura_node.datasets.labelled_film import LabelledFilm
+from pleura_node.datasets.masks import MaskFile
+from pleura_node.datasets.names import structure_name
+from pleura_node.datasets.pixels import to_mask
+from pleura_node.imaging.film import GREY, Film, InputFormat, Mask
 from pleura_node.imaging.reader import Source, read_film
-from pleura_shared.records import check_name, fold
 
 Pair = tuple[Source, Mapping[str, Path | NDArray]]  # a film, and its masks by structure
 
@@ -23,25 +27,30 @@ class LabelledPairs:
         self.masks: dict[str, dict[str, Path | NDArray]] = {}
         for place, (film, masks) in enumerate(pairs):
             self.images[str(place)] = film
-            self.masks[str(place)] = {check_name(fold(name), "structure"): mask for name, mask in masks.items()}
+            self.masks[str(place)] = {structure_name(name): mask for name, mask in masks.items()}
         self.labelled_structures = tuple(sorted({name for masks in self.masks.values() for name in masks}))
 
+    def structures_of(self, image_id: str) -> set[str]:
+        return set(self.masks[image_id])
+
+    def notes(self) -> list[str]:
+        return []
+
+    def film(self, image_id: str, input_format: InputFormat = GREY) -> Film:
+        return read_film(self.images[image_id], input_format)
+
     def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
-        film = read_film(self.images[image_id], input_format)
-        masks = {name: _mask(name, mask, film.stored_shape) for name, mask in self.masks[image_id].items()}
+        film = self.film(image_id, input_format)
+        masks = {name: _mask(name, mask, Grid.of(film)) for name, mask in self.masks[image_id].items()}
         return LabelledFilm.of(image_id, film, masks, input_format)
 
 
 Labelled = LabelledFolder | LabelledPairs
 
 
-def open_labelled(labelled: Path | Iterable[Pair]) -> Labelled:
-    return LabelledFolder(labelled) if isinstance(labelled, Path) else LabelledPairs(labelled)
-
-
-def _mask(structure: str, mask: Path | NDArray, shape: tuple[int, ...]) -> Mask:
+def _mask(structure: str, mask: Path | NDArray, grid: Grid) -> Mask:
     if isinstance(mask, Path):
-        return read_mask(mask, shape)
-    if mask.shape != shape:
-        raise BadLabel(f"its mask of the {structure} has the shape {mask.shape}, and the film has {shape}")
-    return binary(np.asarray(mask), f"its mask of the {structure}")
+        return MaskFile(mask).read(structure, grid)
+    if mask.shape != grid.shape:
+        raise BadLabel(f"its mask of the {structure} has the shape {mask.shape}, and the film has {grid.shape}")
+    return to_mask(np.asarray(mask), structure, f"its mask of the {structure}")

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from pleura_node.datasets.errors import BadLabel
 from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.evaluation.evaluate import RESAMPLES
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet.adapter_training import Films
@@ -16,25 +19,30 @@ from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
 from pleura_node.tvgtanet.presets import PAPER
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
-from pleura_shared.progress import track
+from pleura_shared.progress import say, track
 
 
 def run_episodes(
     labelled: list[Path], episodes: int, shots: int, seed: int = 0, prompts: dict[str, str] | None = None
 ) -> dict[str, Any]:
     """IoU runs from 0 to 100. It is pooled over each structure's episodes at 400 px, with no tidying of masks."""
-    folders = [LabelledFolder(path) for path in labelled]
+    folders = [LabelledFolder(path, also=prompts or ()) for path in labelled]
+    for folder in folders:
+        for note in (*folder.notes(), *folder.problems):
+            say(note)
     structures = tuple(sorted({name for folder in folders for name in folder.labelled_structures}))
     if not structures or not 1 <= shots <= SUPPORTS:
         raise PleuraError(f"Episodes need masks in the folders, and from 1 to {SUPPORTS} shots.")
-    torch.manual_seed(seed)
-    counts = {
-        name: np.array(list(_episodes(folders, name, own, episodes, shots, random.Random(seed))))
-        for name, own in candidate_prompts(structures, prompts or {}, PAPER).items()
-    }
-    draws = np.random.default_rng(seed).integers(episodes, size=(2000, episodes))
-    resampled = np.mean([own[draws, 0, 0].sum(1) / own[draws, 0, 1].sum(1) for own in counts.values()], 0)
-    by_structure = {name: 100 * float(own[:, 0, 0].sum() / own[:, 0, 1].sum()) for name, own in counts.items()}
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        counts = {
+            name: np.array(list(_episodes(folders, name, own, episodes, shots, random.Random(seed))))
+            for name, own in candidate_prompts(structures, prompts or {}, PAPER).items()
+        }
+    foreground = {name: own[:, 0] for name, own in counts.items()}
+    draws = np.random.default_rng(seed).integers(episodes, size=(RESAMPLES, episodes))
+    resampled = np.mean([_pooled_iou(own[draws]) for own in foreground.values()], 0)
+    by_structure = {name: 100 * float(_pooled_iou(own)) for name, own in foreground.items()}
     shared, either = np.concatenate(list(counts.values())).sum(0).T
     return {
         "episodes": episodes,
@@ -59,22 +67,38 @@ def _episodes(
     folders: list[LabelledFolder], structure: str, prompts: list[str], episodes: int, shots: int, rng: random.Random
 ) -> Iterator[list[list[int]]]:
     """Pixels of intersection and union, for the foreground and then the background."""
-    pool = [(folder, name) for folder in folders for name in folder.images if structure in folder.masks[name]]
-    if len(pool) <= shots:
-        raise PleuraError(
-            f"{shots}-shot episodes need {shots + 1} mask files for {structure}, and there are {len(pool)}."
-        )
+    pool = [(folder, name) for folder in folders for name in folder.images if structure in folder.structures_of(name)]
     branch = None
     for _ in track(range(episodes), f"Episodes for {structure}", episodes):
-        query, *supports = (_read(*drawn) for drawn in rng.sample(pool, shots + 1))
+        query, *supports = _draw(pool, structure, shots + 1, rng)
         branch = branch or fit_tvgtanet(supports, [Example(query.image, {})], {structure: prompts}, PAPER)[0]
         branch.take_supports(Films.of(supports, (structure,)))
         found, truth = branch(query.image[None].to(best_device()))[0].cpu() > 0, query.masks[structure] > 0.5
         yield [[int((a & b).sum()), int((a | b).sum())] for a, b in ((found, truth), (~found, ~truth))]
 
 
-def _read(folder: LabelledFolder, image_id: str) -> Example:
-    try:
-        return folder.read(image_id, PAPER.input_format).example()
-    except UnusableFile as reason:
-        raise PleuraError(f"{folder.images[image_id]}: {reason}") from reason
+def _draw(pool: list[tuple[LabelledFolder, str]], structure: str, count: int, rng: random.Random) -> list[Example]:
+    """A film that cannot be used is named, and leaves the pool."""
+    while len(pool) >= count:
+        examples = []
+        for folder, image_id in rng.sample(pool, count):
+            try:
+                examples.append(_read(folder, image_id, structure))
+            except UnusableFile as reason:
+                say(f"{folder.images[image_id]} is left out: {reason}")
+                pool.remove((folder, image_id))
+        if len(examples) == count:
+            return examples
+    raise PleuraError(f"{count - 1}-shot episodes need {count} masks of the {structure}, and there are {len(pool)}.")
+
+
+def _read(folder: LabelledFolder, image_id: str, structure: str) -> Example:
+    film = folder.read(image_id, PAPER.input_format)
+    if structure not in film.masks:
+        raise BadLabel(f"its mask of the {structure} is empty")
+    return film.example()
+
+
+def _pooled_iou(counts: NDArray) -> NDArray:
+    """From (..., episodes, 2) pixels of intersection and union."""
+    return counts[..., 0].sum(-1) / counts[..., 1].sum(-1)

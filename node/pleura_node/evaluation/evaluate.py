@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pleura_node.datasets.masks import BadLabel
-from pleura_node.datasets.pairs import Labelled, Pair, open_labelled
+from pleura_node.datasets.errors import BadLabel
+from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.datasets.labelled_film import empty_masks_in_words
+from pleura_node.datasets.pairs import Labelled, LabelledPairs, Pair
 from pleura_node.imaging.film import Mask, UnusableFile, resample
 from pleura_node.metrics import dice, hd95, jaccard
 from pleura_node.parallel import in_parallel
@@ -21,6 +23,7 @@ from pleura_shared.model.dimensions import SIDE
 from pleura_shared.progress import track
 
 _WORST = 5
+RESAMPLES = 2000  # of a bootstrap
 _MISS = {"jaccard": 0.0, "dice": 0.0}
 
 
@@ -29,22 +32,28 @@ class _Outcome:
     id: str
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by structure, then measure
     ctr_error: float | None = None
-    problem: str = ""
+    problems: list[str] = field(default_factory=list)
 
 
 def evaluate(labelled: Path | Iterable[Pair], model: Path | None = None) -> dict[str, Any]:
     """Jaccard and Dice run from 0 to 100. A labelled film that gets no mask is a miss, and scores 0."""
-    folder, predictor = open_labelled(labelled), Predictor.load(model)
-    structures = [name for name in predictor.card.structures if name in folder.labelled_structures]
+    predictor = Predictor.load(model)
+    drawn = predictor.card.structures
+    folder = LabelledFolder(labelled, drawn) if isinstance(labelled, Path) else LabelledPairs(labelled)
+    ambiguous = folder.problems if isinstance(folder, LabelledFolder) else []
+    structures = [name for name in drawn if name in folder.labelled_structures]
     if not structures:
-        raise PleuraError(f"There are no masks for the model's structures: {', '.join(predictor.card.structures)}.")
+        missing = f"There are no masks for the model's structures: {', '.join(drawn)}."
+        raise PleuraError("\n".join([missing, *folder.notes(), *ambiguous]))
     work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
     outcomes = list(track(work, "Evaluating", len(folder.images)))
     return {
         "films": len(outcomes),
         "structures": {name: _summarise(name, outcomes) for name in structures},
         "ctr_error": _mean([outcome.ctr_error for outcome in outcomes if outcome.ctr_error is not None]),
-        "problems": [f"{outcome.id}: {outcome.problem}" for outcome in outcomes if outcome.problem],
+        "problems": [*ambiguous, *(problem for outcome in outcomes for problem in outcome.problems)],
+        "automatic_segs": folder.automatic_segs if isinstance(folder, LabelledFolder) else 0,
+        "notes": folder.notes(),
     }
 
 
@@ -52,8 +61,10 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
     def figure(mean: dict[str, Any] | None, digits: int = 1) -> str:
         if mean is None:
             return "not measurable"
-        interval = " ({1:.{0}f} to {2:.{0}f})".format(digits, *mean["interval"]) if mean["interval"] else ""
-        return f"{mean['mean']:.{digits}f}{interval}"
+        if not mean["interval"]:
+            return f"{mean['mean']:.{digits}f}"
+        low, high = mean["interval"]
+        return f"{mean['mean']:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
     yield "Means over films at 256 px, with 95% confidence intervals."
     for name, one in scores["structures"].items():
@@ -63,24 +74,27 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
     if scores["ctr_error"]:
         yield f"Absolute error of the cardiothoracic ratio: {figure(scores['ctr_error'], 3)}"
     yield from listing("Problems", scores["problems"])
+    yield from scores["notes"]
 
 
 def _score_film(folder: Labelled, predictor: Predictor, image_id: str) -> _Outcome:
-    labelled = list(folder.masks[image_id])
+    labelled = list(folder.structures_of(image_id))
     try:
         film = folder.read(image_id, predictor.input_format)
         labelled = list(film.masks)
         verdict = predict_and_judge(predictor, film.image)
     except BadLabel as reason:
-        return _Outcome(image_id, problem=f"{reason} (not scored)")
+        return _Outcome(image_id, problems=[f"{image_id}: {reason} (not scored)"])
     except UnusableFile as reason:
-        return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problem=str(reason))
+        return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problems=[f"{image_id}: {reason}"])
     found = {name: prediction.at_size(SIDE, SIDE) for name, prediction in verdict.predictions.items()}
     truth = {name: resample(mask, SIDE, SIDE) > 127 for name, mask in film.masks.items() if name in found}
     truth = {name: verdict.turn.upright(mask) for name, mask in truth.items() if mask.any()}
-    widths, true_widths = measure(found) if verdict.measurable else None, measure(truth)
+    widths = measure(found) if verdict.measurable else None
+    true_widths = measure(truth)
     ctr_error = abs(widths.ratio - true_widths.ratio) if widths and true_widths else None
-    return _Outcome(image_id, {name: _compare(found[name], mask) for name, mask in truth.items()}, ctr_error)
+    scores = {name: _compare(found[name], mask) for name, mask in truth.items()}
+    return _Outcome(image_id, scores, ctr_error, empty_masks_in_words(image_id, film.empty))
 
 
 def _compare(found: Mask, truth: Mask) -> dict[str, float]:
@@ -109,6 +123,6 @@ def _mean(values: list[float]) -> dict[str, Any] | None:
     if not values:
         return None
     rng, array = np.random.default_rng(0), np.array(values)
-    means = [rng.choice(array, len(array)).mean() for _ in range(2000)]
+    means = [rng.choice(array, len(array)).mean() for _ in range(RESAMPLES)]
     interval = np.percentile(means, (2.5, 97.5)).tolist() if len(values) > 1 else None
     return {"mean": float(array.mean()), "interval": interval, "films": len(values)}
