@@ -65,10 +65,6 @@ def load_cohort(folder: LabelledFolder, cache_path: Path, *, one_film_per_patien
     warnings += listing("Empty masks", [line for film in films for line in empty_masks_in_words(film.id, film.empty)])
     warnings += folder.notes()
     warnings += listing(
-        "SEGs label these structures, which the site does not declare. To train them, make an empty folder for each",
-        sorted({name for film in films for name in film.structures} - set(folder.structures)),
-    )
-    warnings += listing(
         "These films have one PatientID, and patients.csv splits them. If they are one person's, give them one patient",
         _splits(tagged, listed),
     )

@@ -74,14 +74,20 @@ def _picture(path: Path, grid: Grid, source: str, indices: bool) -> NDArray:
     pixels = np.asarray(shown)
     if shown.mode == "1" and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
         pixels = ~pixels  # tifffile saves booleans so, and Pillow has swapped them
-    elif pixels.ndim == 3 or (not indices and (shown.mode == "P" or shown.has_transparency_data)):
-        colours = np.asarray(shown.convert("RGBA"))
-        is_blank = (colours == colours[0, 0]).all()  # as a palette of indices is, if it was given no colours
-        pixels = pixels if is_blank and pixels.ndim == 2 else colours
+    elif pixels.ndim == 3 or not (indices or _shows_its_values(shown, pixels)):
+        pixels = np.asarray(shown.convert("RGBA"))
     if tags.get(ExifTags.Base.Orientation, 1) == 1:
         return pixels
     channels = [grid.exif.stored(channel) for channel in np.moveaxis(np.atleast_3d(pixels), 2, 0)]
     return channels[0] if pixels.ndim == 2 else np.dstack(channels)
+
+
+def _shows_its_values(picture: Image.Image, values: NDArray) -> bool:
+    """A palette's order is often arbitrary. Its indices count only if they are 0 in the corners, and one other."""
+    if picture.mode != "P":
+        return not picture.has_transparency_data
+    corners = values[np.ix_([0, -1], [0, -1])]
+    return not corners.any() and np.count_nonzero(picture.histogram()) <= 2
 
 
 def _from_segments(volume: Volume, structure: str, source: str) -> Mask:

@@ -47,8 +47,8 @@ def is_pair(first: Mask, second: Mask) -> bool:
     area = np.count_nonzero(smaller)
     if area <= _MIN_SIZE_RATIO * np.count_nonzero(larger) or not (_is_one_piece(first) and _is_one_piece(second)):
         return False
-    contact = np.count_nonzero(cv2.dilate(_bytes(larger), np.ones((3, 3), np.uint8)) & smaller)
-    return contact < area**0.5 and (_side_by_side(smaller, larger) or _side_by_side(smaller.T, larger.T))
+    contact = np.count_nonzero(cv2.dilate(_bytes(larger), np.ones((3, 3), np.uint8))[smaller])
+    return bool(contact < area**0.5) and (_side_by_side(smaller, larger) or _side_by_side(smaller.T, larger.T))
 
 
 def _side_by_side(smaller: Mask, larger: Mask) -> bool:

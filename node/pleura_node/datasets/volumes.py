@@ -83,14 +83,14 @@ def _read_nrrd(path: Path, grid: Grid | None, source: str) -> Volume:
 
 
 def _slicer_segments(fields: dict[str, Any]) -> list[SlicerSegment]:
-    """Before version 4.11, Slicer gave each segment a layer of its own, and named neither layer nor value."""
+    """Older files give each segment a layer of its own, and name neither layer nor value."""
     segments = []
     for key, label in fields.items():
         if match := re.fullmatch(r"Segment(\d+)_Name", key):
             prefix = f"Segment{match[1]}_"
-            own_layer = match[1] if len(fields["sizes"]) == 4 else 0
-            layer, value = fields.get(prefix + "Layer", own_layer), fields.get(prefix + "LabelValue", 1)
-            segments.append(SlicerSegment(label, int(layer), int(value)))
+            own_layer = int(match[1]) if len(fields["sizes"]) == 4 else 0
+            layer = int(fields.get(prefix + "Layer", own_layer))
+            segments.append(SlicerSegment(label, layer, int(fields.get(prefix + "LabelValue", 1))))
     return segments
 
 
