@@ -1,6 +1,7 @@
 """Masks as tools save them: each is read to the right pixels, or refused with the cause."""
 
 import json
+import random
 
 import cv2
 import highdicom as hd
@@ -25,6 +26,7 @@ from pleura_node.datasets.errors import BadLabel
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.datasets.pairs import LabelledPairs
 from pleura_node.datasets.pixels import to_mask
+from pleura_node.evaluation import episodes
 from pleura_node.imaging.film import GREY, InputFormat
 from pleura_shared.errors import PleuraError
 from support import overlap, phantom, radiograph, save
@@ -380,3 +382,14 @@ def test_the_check_leaves_the_callers_generator_alone():
     state = torch.get_rng_state()
     read_pair(FILM, {"lungs": LUNGS})
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_adapting_and_episodes_go_on_without_a_film_whose_mask_is_empty(root):
+    Image.fromarray(LUNGS).save(root / "lungs" / "a.png")
+    tifffile.imwrite(root / "images" / "b.tif", (FILM * 65535).astype(np.uint16))
+    Image.fromarray(0 * BYTES).save(root / "lungs" / "b.png")
+    films, others = read_inputs(root, None, GREY, 5)
+    assert [list(film.masks) for film in films + others] == [["lungs"], []]
+    folder = LabelledFolder(root)
+    with pytest.raises(PleuraError, match="need 2 masks of the lungs, and there are 1"):
+        episodes._draw([(folder, "a"), (folder, "b")], "lungs", 2, random.Random(0))

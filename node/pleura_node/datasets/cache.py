@@ -11,9 +11,9 @@ import numpy as np
 import pleura_node
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.datasets.labelled_film import LabelledFilm
-from pleura_node.datasets.masks import unless_damaged
-from pleura_node.imaging import decoding
+from pleura_node.imaging import decoding, dicom_file
 from pleura_node.imaging.discovery import stamp
+from pleura_node.imaging.faults import while_reading
 from pleura_node.training.example import Example
 from pleura_shared import __version__, structures
 from pleura_shared.files import private_folder, write_atomically
@@ -74,11 +74,11 @@ class FilmCache:
 
     def _pixel_digest(self, film: LabelledFilm) -> str:
         """Of a DICOM film's stored values, which another window, polarity or lossless encoding leaves as they are."""
-        with self._folder.images[film.id].open("rb") as file:
-            if not decoding.is_dicom(file.read(132)):
+        path = self._folder.images[film.id]
+        with while_reading(), path.open("rb") as file:
+            if not dicom_file.is_dicom(file.read(132)):
                 return digest(film.image.tobytes())
-        with unless_damaged("the film"):
-            stored = decoding.stored_values(decoding.read_dataset(self._folder.images[film.id]))
+            stored = decoding.stored_values(dicom_file.read_dataset(path))
         return digest(stored.astype(np.uint16).tobytes())
 
     def _describe(self, image_id: str, path: Path) -> CachedFilm:

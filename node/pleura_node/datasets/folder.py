@@ -8,13 +8,14 @@ from pleura_node.datasets import nnunet
 from pleura_node.datasets.film_index import FilmIndex
 from pleura_node.datasets.grid import Grid
 from pleura_node.datasets.labelled_film import LabelledFilm
-from pleura_node.datasets.masks import MaskFile, mask_id, unless_damaged
+from pleura_node.datasets.masks import MaskFile, mask_id
 from pleura_node.datasets.names import structure_name, structures_named
 from pleura_node.datasets.parts import join_parts
 from pleura_node.datasets.patients import PatientFiles
 from pleura_node.datasets.seg import Identity, SegFile, identify, read_segs
 from pleura_node.datasets.volumes import is_volume, read_volume
 from pleura_node.imaging.discovery import find_files, without_suffix
+from pleura_node.imaging.faults import while_reading
 from pleura_node.imaging.film import GREY, Film, InputFormat, Mask
 from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import is_results_folder
@@ -105,7 +106,7 @@ class LabelledFolder:
         path = self.images[image_id]
         if not (self._legend and is_volume(path)):
             return read_film(path, input_format)
-        with unless_damaged("the film"):
+        with while_reading():
             volume = read_volume(path, None, "the film")
         return read_film(volume.layers[0], input_format)
 

@@ -24,11 +24,10 @@ class Grid:
     def of(cls, film: Film) -> Self:
         if film.header is None:
             return cls(film.stored_shape, exif=film.orientation)
-        try:
-            cosines = np.array(header.values(film.header, "ImageOrientationPatient"), float).reshape(2, 3)
-        except ValueError:  # few radiographs have the tag
+        cosines = header.numbers(film.header, "ImageOrientationPatient")
+        if len(cosines) != ITK_AXES.size:  # few radiographs have the tag
             return cls(film.stored_shape)
-        return cls(film.stored_shape, (cosines, ITK_AXES))
+        return cls(film.stored_shape, (np.reshape(cosines, ITK_AXES.shape), ITK_AXES))
 
     def check(self, shape: tuple[int, ...], source: str) -> None:
         if shape == self.shape:

@@ -87,7 +87,7 @@ def _shows_its_values(picture: Image.Image, values: NDArray) -> bool:
     if picture.mode != "P":
         return not picture.has_transparency_data
     corners = values[np.ix_([0, -1], [0, -1])]
-    return not corners.any() and np.count_nonzero(picture.histogram()) <= 2
+    return not corners.any() and sum(count > 0 for count in picture.histogram()) <= 2
 
 
 def _from_segments(volume: Volume, structure: str, source: str) -> Mask:

@@ -9,6 +9,7 @@ import highdicom
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
+from pydicom.filereader import read_file_meta_info
 
 from pleura_node.datasets.errors import BadLabel
 from pleura_node.datasets.grid import Grid
@@ -16,15 +17,14 @@ from pleura_node.datasets.masks import unless_damaged
 from pleura_node.datasets.names import Part, part_named, same_organ, side_named, words
 from pleura_node.datasets.parts import join_parts
 from pleura_node.imaging import header
-from pleura_node.imaging.decoding import is_dicom
-from pleura_node.imaging.film import Mask
+from pleura_node.imaging.dicom_file import is_dicom, read_dataset
+from pleura_node.imaging.faults import while_reading
+from pleura_node.imaging.film import Mask, UnusableFile
 from pleura_shared.records import fold
 from pleura_shared.structures import KNOWN, by_code
 
 _SEG_CLASSES = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")  # the second is the label map's
 _MAKER_TAGS = ["Manufacturer", "ManufacturerModelName", "SeriesDescription"]
-_TAGS = ["SOPClassUID", "SOPInstanceUID", "PatientID", "ReferencedSeriesSequence", "SourceImageSequence"]
-_TAGS += ["SegmentSequence", *_MAKER_TAGS]
 _BY_A_PERSON = ("MANUAL", "SEMIAUTOMATIC")
 _SIDE_CODES = {"24028007": "right", "G-A100": "right", "7771000": "left", "G-A101": "left"}  # SNOMED CT and RT
 _SIDE_CODES |= {
@@ -64,16 +64,14 @@ class SegFile:
 def identify(path: Path, wanted: Collection[str]) -> SegFile | Identity | None:
     """From the header alone. None if the file is not DICOM, or is damaged: the film reader will give the reason."""
     try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            if not is_dicom(file.read(132)):
-                return None
-        dataset = pydicom.dcmread(path, force=True, stop_before_pixels=True, specific_tags=_TAGS)
-        if dataset.get("SOPClassUID") not in _SEG_CLASSES:
-            return Identity(header.text(dataset, "SOPInstanceUID"), header.patient(dataset))
-    except Exception:
+        with while_reading():
+            dataset = _read_header(path)
+    except UnusableFile:
         return None
+    if dataset is None:
+        return None
+    if header.text(dataset, "SOPClassUID") not in _SEG_CLASSES:
+        return Identity(header.text(dataset, "SOPInstanceUID"), header.patient(dataset))
     try:
         return _describe(path, dataset, wanted)
     except Exception:  # it then labels no film, and is listed with the labels that match none
@@ -101,6 +99,16 @@ def read_segs(segs: Sequence[SegFile], image_uid: str, grid: Grid, structures: C
     return masks
 
 
+def _read_header(path: Path) -> Dataset | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(132)
+    if start.endswith(b"DICM") and read_file_meta_info(path).get("MediaStorageSOPClassUID") in _SEG_CLASSES:
+        return pydicom.dcmread(path, stop_before_pixels=True)  # the film reader inflates nothing but radiographs
+    return read_dataset(path) if is_dicom(start) else None
+
+
 def _disagree(files: list[Sides]) -> bool:
     if sorted(side for parts in files for side, _ in parts) == ["left", "right"]:
         return False
@@ -110,7 +118,10 @@ def _disagree(files: list[Sides]) -> bool:
 
 
 def _describe(path: Path, dataset: Dataset, wanted: Collection[str]) -> SegFile:
-    images = {str(tag.value) for tag in dataset.iterall() if tag.keyword == "ReferencedSOPInstanceUID"}
+    series = header.items(dataset, "ReferencedSeriesSequence")
+    sources = [item for one in series for item in header.items(one, "ReferencedInstanceSequence")]
+    sources += header.items(dataset, "SourceImageSequence")
+    images = {header.text(item, "ReferencedSOPInstanceUID") for item in sources}
     items = [item for item in dataset.SegmentSequence if item.SegmentNumber]  # 0 is a label map's background
     segments = [
         Segment(int(item.SegmentNumber), header.text(item, "SegmentLabel"), _part(item, wanted)) for item in items
@@ -128,16 +139,16 @@ def _is_our_own(dataset: Dataset, segment: Dataset) -> bool:
     """A PACS or an anonymiser may rewrite some of the tags that name the maker, so any one of them will do."""
     if header.text(segment, "SegmentAlgorithmType").upper() in _BY_A_PERSON:
         return False
-    algorithms = segment.get("SegmentationAlgorithmIdentificationSequence") or ()
+    algorithms = header.items(segment, "SegmentationAlgorithmIdentificationSequence")
     makers = [header.text(dataset, keyword) for keyword in _MAKER_TAGS]
     makers += [header.text(segment, "SegmentAlgorithmName"), *(header.text(one, "AlgorithmName") for one in algorithms)]
-    return any(words(maker)[:1] == ["pleura"] for maker in makers)
+    return any(words(maker)[:1] == [header.MANUFACTURER] for maker in makers)
 
 
 def _part(segment: Dataset, wanted: Collection[str]) -> Part | None:
     """By code, then by label; never by number."""
     label = header.text(segment, "SegmentLabel")
-    concept = (segment.get("SegmentedPropertyTypeCodeSequence") or [Dataset()])[0]
+    concept = (header.items(segment, "SegmentedPropertyTypeCodeSequence") or [Dataset()])[0]
     code, meaning = header.text(concept, "CodeValue"), header.text(concept, "CodeMeaning")
     coded, named = by_code(code), part_named(label) or part_named(meaning)
     if coded is None and named is None:
@@ -145,7 +156,7 @@ def _part(segment: Dataset, wanted: Collection[str]) -> Part | None:
     structure = named.structure if named and (coded is None or same_organ(coded, named.structure)) else coded
     assert structure is not None
 
-    modifiers = concept.get("SegmentedPropertyTypeModifierCodeSequence") or ()
+    modifiers = header.items(concept, "SegmentedPropertyTypeModifierCodeSequence")
     codes = [code, *(header.text(modifier, "CodeValue") for modifier in modifiers)]
     sides = [*(_SIDE_CODES.get(value) for value in codes), side_named(label), side_named(meaning)]
     return Part(structure, next(filter(None, sides), ""))
