@@ -125,7 +125,7 @@ def test_the_report_says_where_its_millimetres_are(segmenter, tmp_path, tags, mm
     (group,) = highdicom.sr.srread(save(findings.sr(), tmp_path / "sr")).content.get_image_measurement_groups()
     chest = group.get_measurements()[2]
     pixels = np.ptp(np.flatnonzero(findings.masks["lungs"].any(0))) + 1
-    assert (chest.value, chest.method.value) == (pytest.approx(pixels * mm_a_pixel, abs=0.06), method)
+    assert (chest.value, group.method.value) == (pytest.approx(pixels * mm_a_pixel, abs=0.06), method)
 
 
 def test_the_capture_shows_the_outlines_and_is_never_taken_for_a_film(segmenter, cases, tmp_path):

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import pydicom
 from pydicom import Dataset, filereader, uid
-from pydicom.datadict import dictionary_has_tag, dictionary_VR
+from pydicom.datadict import DicomDictionary
 from pydicom.dataelem import RawDataElement
 from pydicom.dataset import FileMetaDataset
 from pydicom.tag import Tag
@@ -96,12 +96,11 @@ def _inflated(file: BinaryIO, meta: FileMetaDataset) -> Dataset:
 
 def _mend_value_representations(dataset: Dataset) -> None:
     """Text that was stored under another VR, such as a spacing marked FD, gets the dictionary's."""
-    for tag in list(dataset.keys()):
-        raw = dataset.get_item(tag, keep_deferred=True)
-        if isinstance(raw, RawDataElement) and raw.VR and raw.value and dictionary_has_tag(tag):
-            proper = dictionary_VR(tag)
+    for raw in list(dataset.values()):  # as they were read, with none parsed or fetched
+        if isinstance(raw, RawDataElement) and raw.VR and raw.value and (entry := DicomDictionary.get(int(raw.tag))):
+            proper = entry[0]
             if proper != raw.VR and proper in STR_VR and _TEXT.fullmatch(raw.value):
-                dataset[tag] = raw._replace(VR=proper)
+                dataset[raw.tag] = raw._replace(VR=proper)
 
 
 def _mend_pixel_description(dataset: Dataset) -> None:

@@ -92,11 +92,12 @@ class DerivedObjects:
             status = Code("OK", PRIVATE_SCHEME, "Passed automatic checks")
         group = sr.MeasurementsAndQualitativeEvaluations(
             sr.TrackingIdentifier(hd.UID(), _RATIO.meaning),
+            method=_METHODS[pixel.basis] if widths and pixel else None,
             measurements=self._measurements(widths, pixel) if widths else None,
             qualitative_evaluations=[sr.QualitativeEvaluation(Code("QC", PRIVATE_SCHEME, "Quality control"), status)],
             source_images=[sr.SourceImageForMeasurementGroup.from_source_image(self._source)],
         )
-        device = sr.DeviceObserverIdentifyingAttributes(_DEVICE_UID, MANUFACTURER, model_name=self._model)
+        device = sr.DeviceObserverIdentifyingAttributes(_DEVICE_UID, MANUFACTURER)
         observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
         report = sr.MeasurementReport(
             sr.ObservationContext(observer_device_context=observer),
@@ -127,15 +128,15 @@ class DerivedObjects:
     def _measurements(self, widths: Widths, pixel: PixelSize | None) -> list[hd.sr.Measurement]:
         measurements = [hd.sr.Measurement(_RATIO, round(widths.ratio, 3), Code("{ratio}", "UCUM", "ratio"))]
         if pixel:
-            unit, scale, method = Code("mm", "UCUM", "millimeter"), pixel.width_mm, _METHODS[pixel.basis]
+            unit, scale = Code("mm", "UCUM", "millimeter"), pixel.width_mm
         else:
-            unit, scale, method = Code("{pixels}", "UCUM", "pixels"), 1.0, None
+            unit, scale = Code("{pixels}", "UCUM", "pixels"), 1.0
         for part, span in (("Heart", widths.heart), ("Chest", widths.chest)):
             name = Code(f"{part.upper()}_WIDTH", PRIVATE_SCHEME, f"{part} width")
             image = hd.sr.SourceImageForRegion.from_source_image(self._source)
             line = hd.sr.CoordinatesForMeasurement("POLYLINE", _stored_line(self._film, span), image)
             width = round(span.width * scale, 1)
-            measurements.append(hd.sr.Measurement(name, width, unit, method=method, referenced_coordinates=[line]))
+            measurements.append(hd.sr.Measurement(name, width, unit, referenced_coordinates=[line]))
         return measurements
 
     def _new_series(self, number: int) -> dict[str, Any]:
