@@ -5,13 +5,14 @@ import shutil
 import signal
 import time
 
+import pydicom
 import pytest
 
 from faults import read_films_slowly
 from pleura.phantom_sites import PhantomSite
 from pleura_node.federation.site_films import read_site
 from pleura_shared.phantom import Scanner
-from support import pleura, wait_for
+from support import pleura, save, wait_for
 
 
 @pytest.fixture
@@ -36,6 +37,15 @@ def test_a_site_with_no_mask_folder_declares_the_default_structures_or_what_it_i
     films = read_site(site, tmp_path / "cache")
     assert (films.declared, films.errors) == (("heart", "lungs"), [])
     assert "it labels: nothing" in pleura("node", "check", site, "--structures=none", "--home", tmp_path / "home")
+
+
+def test_one_film_under_two_patients_stops_the_site_until_its_operator_vouches(site, tmp_path):
+    dataset = pydicom.dcmread(site / "images" / "phantom-0000.dcm")
+    dataset.PatientID = "another"
+    save(dataset, site / "images" / "twin.dcm")
+    assert "different-people.txt" in pleura("node", "check", site, "--home", tmp_path / "home", status=1)
+    (site / "different-people.txt").write_text("phantom-0000\ntwin\n")
+    assert "3 films of 3 patients" in pleura("node", "check", site, "--home", tmp_path / "home")
 
 
 def test_a_hangup_leaves_no_decoded_film_behind(site, tmp_path, start):

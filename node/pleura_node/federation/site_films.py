@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pleura_node.datasets.cohort import Cohort, load_cohort
 from pleura_node.datasets.folder import LabelledFolder
-from pleura_shared.records import fold
 from pleura_shared.structures import DEFAULT
 
 
@@ -38,17 +37,12 @@ def read_site(
     if undeclared := labelled - set(declared):
         report.append(f"These labels are not used, as they are not declared: {_listed(sorted(undeclared))}.")
     errors = list(cohort.errors)
-    if declared and not labelled and _has_labels(folder, declared):
+    if declared and not labelled and (folder.orphans or folder.labelled_structures):
         errors.append(
-            f"None of the labels in {data} could be matched to a film. The mask of images/a.dcm is "
+            f"None of the labels in {data} could be matched to a film and read. The mask of images/a.dcm is "
             f"{declared[0]}/a.png, and a SEG must refer to its film's SOPInstanceUID."
         )
     return SiteFilms(declared, cohort, labelled, report, errors)
-
-
-def _has_labels(folder: LabelledFolder, declared: tuple[str, ...]) -> bool:
-    folders_with_strays = {fold(path.relative_to(folder.root).parts[0]) for path in folder.orphans}
-    return not {*folder.labelled_structures, *folders_with_strays}.isdisjoint(declared)
 
 
 def _listed(structures: Sequence[str]) -> str:
