@@ -10,12 +10,13 @@ from pydicom.dataset import FileMetaDataset
 from pleura_node.imaging.film import Grey
 from pleura_node.outputs import to_png
 from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
+from pleura_shared.structures import DEFAULT
 
 
 @dataclass(frozen=True)
 class PhantomSite:
     scanner: Scanner
-    structures: tuple[str, ...] = STRUCTURES
+    structures: tuple[str, ...] = DEFAULT
     bits: int = 12
     inverse: bool = False  # MONOCHROME1
     side: int = 384

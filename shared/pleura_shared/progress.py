@@ -4,8 +4,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from rich import progress
-from rich.console import Console
+from pleura_shared.imports import random_state_kept
+
+with random_state_kept():
+    from rich import progress
+    from rich.console import Console
 
 Item = TypeVar("Item")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)

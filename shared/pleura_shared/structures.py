@@ -32,6 +32,7 @@ class Structure:
     min_confidence: float = 0.5  # below it, a person should look
     usual_fit: float = 0.8  # a federated model's Jaccard index, on labels that follow its own convention
     loss_weight: float = 2.0  # in a federation; more for those that few sites label
+    pretraining_weight: float = 1.0  # of its loss on phantoms
     default: bool = False  # whether every model draws it unasked
     measured: bool = True  # whether the bundled weights have been scored on real labels of it
 
@@ -49,8 +50,8 @@ _KNOWN = (
         sides=(Concept("3341006", "SCT", "Right lung"), Concept("44029006", "SCT", "Left lung")),
         parts=2,
         colour=(86, 180, 233),
-        area=(0.08, 0.65),
-        min_confidence=0.95,
+        area=(0.07, 0.7),
+        min_confidence=0.87,
         usual_fit=0.9,
         loss_weight=1.0,
         default=True,
@@ -64,7 +65,7 @@ _KNOWN = (
         parts=1,
         colour=(230, 159, 0),
         area=(0.015, 0.35),
-        min_confidence=0.9,
+        min_confidence=0.86,
         default=True,
     ),
     Structure(
@@ -77,6 +78,7 @@ _KNOWN = (
         area=(0.08, 0.75),
         min_confidence=0.8,
         usual_fit=0.87,
+        pretraining_weight=0.7,
         loss_weight=1.0,
     ),
     Structure(
@@ -89,6 +91,7 @@ _KNOWN = (
         colour=(213, 94, 0),
         area=(0.02, 0.45),
         min_confidence=0.75,
+        pretraining_weight=0.4,
     ),
     Structure(
         "airways",
@@ -100,6 +103,7 @@ _KNOWN = (
         colour=(0, 158, 115),
         area=(0.002, 0.06),
         usual_fit=0.6,
+        pretraining_weight=0.3,
     ),
     Structure(
         "clavicles",
@@ -112,6 +116,7 @@ _KNOWN = (
         area=(0.002, 0.08),
         min_confidence=0.4,
         usual_fit=0.6,
+        pretraining_weight=0.12,
         measured=False,
     ),
     Structure(
@@ -123,6 +128,7 @@ _KNOWN = (
         parts=1,
         colour=(255, 255, 255),
         area=(0.02, 0.25),
+        pretraining_weight=0.12,
         measured=False,
     ),
 )

@@ -12,6 +12,7 @@ from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, read_card
 from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
+from pleura_shared.model.segmentation import SegmentationModule
 
 
 def test_the_bundled_weights_are_small_and_from_phantoms():
@@ -64,3 +65,30 @@ def test_weights_survive_the_wire(structures, sites):
     vector = weights.flatten(source.parameters())
     weights.assign(target.parameters(), weights.decode(weights.encode(vector)))
     assert all(map(torch.equal, source.parameters(), target.parameters()))
+
+
+def test_a_structure_keeps_the_network_of_the_last_stage_that_labelled_it(tmp_path):
+    def trained(model, kind, labelled):
+        names = {"structures": model.card.structures, "sites": ("north",)}
+        network = model.grown(**names)
+        network.content.residual[0].weight.data += 0.05
+        model.succeeded_by(network, kind, kind, labelled=labelled, **names).save(tmp_path / kind)
+        return Model.load(tmp_path / kind)
+
+    def logits(model, name):
+        return SegmentationModule(model, (name,))(torch.linspace(0, 1, 256 * 256).sin().view(1, 1, 256, 256))
+
+    start = Model.load()
+    federated = trained(start, "federated", ["lungs", "airways"])
+    adapted = trained(federated, "adapted", ["lungs"])
+    assert adapted.card.default_structures == ("lungs", "heart", "airways")
+    assert torch.equal(logits(adapted, "heart"), logits(start, "heart"))
+    assert torch.equal(logits(adapted, "airways"), logits(federated, "airways"))
+    assert not torch.equal(logits(adapted, "airways"), logits(start, "airways"))
+    assert not torch.equal(logits(adapted, "lungs"), logits(federated, "lungs"))
+
+
+def test_the_card_states_the_licence_the_network_and_what_is_unmeasured():
+    words = "\n".join(Model.load().card.in_words(None))
+    assert "Licence: Apache-2.0" in words and "widths 16, 32, 48, 64, 64, on 256 px" in words
+    assert "no real labels: clavicles, spine" in words

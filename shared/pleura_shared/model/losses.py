@@ -18,7 +18,7 @@ def supervised_loss(logits: Tensor, masks: Tensor, weights: Tensor | float = 1.0
     `masks` runs from 0 to 1. `weights` is (batch, structures), and 0 where a film has no mask. A `robust` loss is
     Dice alone: cross-entropy pulls hardest where the network is sure and a label is drawn by another convention.
     """
-    logits, masks = resize(logits, LOSS_SIDE), functional.adaptive_avg_pool2d(masks, LOSS_SIDE)
+    logits, masks = resize(logits, LOSS_SIDE), resize(masks, LOSS_SIDE)
     loss = _dice(logits, masks).flatten(1)
     if not robust:
         loss = loss + functional.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean((2, 3))

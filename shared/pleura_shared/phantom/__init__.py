@@ -6,10 +6,10 @@
 >>> rng = np.random.default_rng(0)
 >>> chest = pose(draw_chest(rng), rng)
 >>> Scanner.random(rng).expose(chest.attenuation, rng).shape, chest.masks.shape
-((256, 256), (2, 256, 256))
+((256, 256), (7, 256, 256))
 """
 
-from pleura_shared.phantom.chest import STRUCTURES, Chest, draw_chest
+from pleura_shared.phantom.chest import STRUCTURES, Body, draw_chest
 from pleura_shared.phantom.scanner import Scanner, pose
 
-__all__ = ["STRUCTURES", "Chest", "Scanner", "draw_chest", "pose"]
+__all__ = ["STRUCTURES", "Body", "Scanner", "draw_chest", "pose"]

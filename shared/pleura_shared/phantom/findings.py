@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pleura_shared.phantom.canvas import Plane, Points, Y, blank, blur, clouds, ellipse, ramp, spline, strokes
+from pleura_shared.phantom.canvas import Plane, Points, X, Y, blank, blur, clouds, ellipse, ramp, spline, strokes
 from pleura_shared.phantom.outlines import LEFT, SIDES, Outlines
 
 
@@ -32,7 +32,7 @@ def draw_disease(rng: np.random.Generator, outlines: Outlines) -> Plane:
     """The share of the lung's air that disease has replaced. It is negative in cavities and bullae."""
     uniform = rng.uniform
     filled = blank()
-    if rng.random() < 0.4:
+    if rng.random() < 0.38:
         return filled
     for _ in range(rng.integers(1, 5)):  # consolidation and scars
         x, y = rng.choice(SIDES) * uniform(0.08, outlines.half_width), uniform(0, outlines.dome[LEFT])
@@ -43,6 +43,12 @@ def draw_disease(rng: np.random.Generator, outlines: Outlines) -> Plane:
         spread = ramp(clouds(rng, 7) + uniform(0, 5) * (Y - 0.25), -2, 1.5)
         mottle = 1 + uniform(0, 0.3) * clouds(rng, 45) + uniform(0, 0.3) * clouds(rng, 110)
         filled += uniform(0.3, 0.95) * spread * mottle * (1 - filled)
+    if rng.random() < 0.14:  # a lobe is airless, or a whole lung
+        lower = rng.choice((-1, 1))
+        edge = lower * (Y - uniform(0.1, 0.5) + rng.normal(0, 0.4) * X) + 0.03 * clouds(rng, 9)
+        lobe = ramp(edge, -uniform(0.01, 0.2), 0.01) if rng.random() < 0.8 else 1
+        density = uniform(0.5, 0.8 if lower > 0 else 1)  # a dome that is wholly hidden is labelled as an effusion is
+        filled += density * lobe * ramp(rng.choice(SIDES) * X, -0.01, 0.01) * (1 - filled)
     for _ in range(rng.poisson(0.8)):  # nodules and cavities
         radius = uniform(0.008, 0.05)
         filled += uniform(-0.3, 0.5) * ellipse(uniform(-0.3, 0.3), uniform(0.05, 0.5), radius, radius, 0.4)
@@ -75,12 +81,17 @@ def draw_devices(rng: np.random.Generator) -> Plane:
     """Leads, tubes, pacemakers and sternal wires."""
     uniform = rng.uniform
     metal = blank()
-    if rng.random() < 0.7:
+    if rng.random() < 0.65:
         return metal
     for _ in range(rng.integers(1, 6)):
         lead = spline(uniform((-0.6, -0.3), (0.6, 0.9), (rng.integers(3, 6), 2)), samples=80)
         metal += strokes([(lead, uniform(0.003, 0.011), uniform(0.04, 0.25))])
         metal += uniform(0, 0.4) * ellipse(lead[-1, 0], lead[-1, 1], 0.014, 0.014, 0.3)
+    for _ in range(rng.poisson(0.8)):  # electrodes
+        metal += uniform(0.1, 0.5) * ellipse(uniform(-0.45, 0.45), uniform(-0.05, 0.7), 0.022, 0.026, 0.2)
+    if rng.random() < 0.3:  # a tube down the trachea or the oesophagus
+        tube = spline([(rng.normal(0, 0.015), y) for y in np.linspace(-0.3, uniform(0.1, 0.8), 4)])
+        metal += strokes([(tube, uniform(0.003, 0.009), uniform(0.04, 0.2))])
     if rng.random() < 0.25:
         box = ellipse(rng.choice(SIDES) * uniform(0.18, 0.35), uniform(0.12, 0.35), uniform(0.03, 0.07), 0.05)
         metal += uniform(0.2, 0.7) * box * (1 + 0.2 * clouds(rng, 60))
