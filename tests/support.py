@@ -128,4 +128,4 @@ def shorten_adaptation(patch=None):
     patch.setattr(adapter_training, "STEPS", 1)
     patch.setitem(presets.PAPER.__dict__, "clip_side", 224)
     for name in ("TUNING", "DISTILLING"):
-        patch.setattr(distillation, name, tuning.Course(name, 2, 1e-4))
+        patch.setattr(distillation, name, tuning.Stage(name, 2, 1e-4))

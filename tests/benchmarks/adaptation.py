@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from common import arguments
 
-from pleura_node.adaptation.distillation import MAX_PUPILS, join_with
+from pleura_node.adaptation.distillation import MAX_DISTILLED, distil
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.evaluation.episodes import episodes_in_words, run_episodes
 from pleura_node.segmentation.predictor import Predictor, tidy
@@ -38,7 +38,7 @@ SLOW_FILMS = 20  # the stages that run ResNet-50 are scored on so many films
 
 def jaccard(logits, films, structure):
     masks = [
-        (tidy(structure, one.cpu().numpy()).mask, film.masks[structure].numpy() > 0.5)
+        (tidy(structure, one.cpu().numpy()), film.masks[structure].numpy() > 0.5)
         for one, film in zip(logits, films, strict=False)
     ]
     return 100 * np.mean([(found & truth).sum() / (found | truth).sum() for found, truth in masks])
@@ -48,17 +48,17 @@ def one_draw(model, folder, structure, count, with_unlabelled, seed):
     """Scores on the patients whose films were not drawn, with or without labels."""
     patients = folder.listed_patients()[0]
     order = [str(name) for name in np.random.default_rng(seed).permutation(list(folder.images))]
-    given = order[: count + with_unlabelled * MAX_PUPILS // 2]
+    given = order[: count + with_unlabelled * MAX_DISTILLED // 2]
     rest = [folder.read(name).example() for name in order if patients[name] not in {patients[one] for one in given}]
     films = [folder.read(name).example() for name in given]
     torch.manual_seed(0)
-    candidates = candidate_prompts(model.card.structures, {}, DEFAULT)
-    joined = join_with(model, films[:count], [Example(film.image, {}) for film in films[count:]], candidates)
+    candidates = candidate_prompts(model.card.default_structures, {}, DEFAULT)
+    distilled = distil(model, films[:count], [Example(film.image, {}) for film in films[count:]], candidates)
 
-    index, teacher = model.card.structures.index(structure), joined.teacher
+    index, teacher = model.card.structures.index(structure), distilled.teacher
     images = [film.image[None].to(best_device()) for film in rest]
     with torch.no_grad():
-        networks = model.network, teacher.network, joined.network
+        networks = model.network, teacher.network, distilled.network
         before, tuned, final = ([resize(network(image), 256)[0, index] for image in images] for network in networks)
     alone = [teacher.branch(image)[index] for image in images[:SLOW_FILMS]]
     fused = [a.lerp(b, teacher.shares[index]) for a, b in zip(tuned, alone, strict=False)]

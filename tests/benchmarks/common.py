@@ -75,7 +75,7 @@ def labelled(work, films, seed=0, per_patient=1):
             chest = pose(body, rng)
             grey = Scanner.random(rng).expose(chest.attenuation, rng)
             Image.fromarray((grey * 255).astype(np.uint8)).save(folder / "images" / f"{number}.jpg", quality=90)
-            for name, mask in zip(("lungs", "heart"), chest.masks, strict=True):
+            for name, mask in zip(("lungs", "heart"), chest.masks, strict=False):
                 Image.fromarray(mask > 0.5).save(folder / name / f"{number}.png")
         (folder / "patients.csv").write_text(
             "id,patient\n" + "".join(f"{n},p{n // per_patient}\n" for n in range(films))

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-
-from pleura_node.adaptation.distillation import MAX_PUPILS, join_with
+from pleura_node.adaptation.distillation import MAX_DISTILLED, distil
 from pleura_node.adaptation.inputs import read_inputs
 from pleura_node.datasets.pairs import Pair
 from pleura_node.imaging.reader import Source
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
 from pleura_node.tvgtanet.presets import DEFAULT, PAPER, Preset
+from pleura_shared.device import seeded
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output
 from pleura_shared.model.card import Card
@@ -38,29 +37,37 @@ def adapt(
     if start and start.card.kind == "adapted":
         raise PleuraError(f"{model} is adapted already. Adapt the federated model, with all of your labelled films.")
 
-    films, others = read_inputs(labelled, unlabelled, preset.input_format, MAX_PUPILS if start else 1)
-    own = sorted({name for film in films for name in film.masks})
-    structures = tuple(dict.fromkeys([*(start.card.structures if start else ()), *own]))
-    candidates = candidate_prompts(structures, prompts or {}, preset)
-    torch.manual_seed(0)
-    if start is None:
-        adapted, decisions = _tvgtanet_alone(films, others, candidates, crf)
-    else:
-        joined = join_with(start, films, others, candidates, crf)
-        origin = f"Adapted to {len(films)} labelled and {len(others)} other films, with TVGTANet."
-        taught = () if films else structures
-        adapted = start.succeeded_by(
-            joined.network,
-            "adapted",
-            origin,
-            structures=structures,
-            sites=start.card.sites,
-            labelled=own,
-            taught=taught,
-        )
-        decisions = joined.decisions
+    films, others = read_inputs(labelled, unlabelled, preset.input_format, MAX_DISTILLED if start else 1, prompts or ())
+    drawn = dict.fromkeys([*(start.card.default_structures if start else ()), *_labelled_structures(films)])
+    candidates = candidate_prompts(tuple(drawn), prompts or {}, preset)
+    with seeded(0):
+        if start is None:
+            adapted, decisions = _tvgtanet_alone(films, others, candidates, crf)
+        else:
+            adapted, decisions = _distilled(start, films, others, candidates, crf)
     adapted.save(out)
     return decisions
+
+
+def _labelled_structures(films: list[Example]) -> list[str]:
+    return sorted({name for film in films for name in film.masks})
+
+
+def _distilled(
+    start: Model, films: list[Example], others: list[Example], candidates: dict[str, list[str]], crf: bool
+) -> tuple[Model, list[str]]:
+    distilled = distil(start, films, others, candidates, crf)
+    self_taught = [name for name in candidates if start.network_for(name) is start.network]
+    adapted = start.succeeded_by(
+        distilled.network,
+        "adapted",
+        f"Adapted to {len(films)} labelled and {len(others)} other films, with TVGTANet.",
+        structures=distilled.structures,
+        sites=start.card.sites,
+        labelled=_labelled_structures(films),
+        taught=() if films else self_taught,
+    )
+    return adapted, distilled.decisions
 
 
 def _tvgtanet_alone(
@@ -68,7 +75,7 @@ def _tvgtanet_alone(
 ) -> tuple[Model, list[str]]:
     if not films:
         raise PleuraError("--preset paper needs a labelled image. The mask of images/a.png is STRUCTURE/a.png.")
-    branch, findings = fit_tvgtanet(films, others, candidates, PAPER, crf)
+    branch, fits = fit_tvgtanet(films, others, candidates, PAPER, crf)
     origin = f"TVGTANet alone, fitted to {min(SUPPORTS, len(films))} of {len(films)} labelled images."
     card = Card(
         architecture="tvgtanet",
@@ -81,5 +88,5 @@ def _tvgtanet_alone(
     )
     return Model(card, None, branch.state_dict()), [
         origin,
-        *(f"{name}: {one.in_words()}" for name, one in findings.items()),
+        *(f"{name}: {one.in_words()}" for name, one in fits.items()),
     ]

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from pleura_shared.structures import structure
+
 _BRANCH_SHARE, _BRANCH_SHARE_IF_NEW = 0.15, 0.3
 _BRANCH_USELESS_AND_GOOD = (0.4, 0.8)  # its share rises between these fits
-_USUAL_FIT = {"lungs": 0.9, "heart": 0.8}  # of a federated model, where the labelling convention is its own
 _OTHER_CONVENTION = 0.12  # a shortfall this large is no accident
+_MAX_SHARE_OF_ONE, _MORE_A_FILM = 0.7, 0.15
 
 
 def branch_share(fit: float, *, is_new: bool) -> float:
@@ -24,10 +26,12 @@ def tuning_share(fits: dict[str, list[float]]) -> float:
     One odd film can look like that too, so only three or more move it all the way, and the median decides.
     """
 
-    def share(structure: str, own: list[float]) -> float:
+    def share(name: str, own: list[float]) -> float:
         if not any(own):  # a new structure has nothing to lose
             return 1.0
-        shortfall = max(0, _USUAL_FIT.get(structure, 0.8) - float(np.median(own)))
-        return min(1.0, 0.55 + 0.15 * len(own), share_for(len(own)) + shortfall / _OTHER_CONVENTION)
+        shortfall = max(0, structure(name).usual_fit - float(np.median(own)))
+        return min(
+            1.0, _MAX_SHARE_OF_ONE + _MORE_A_FILM * (len(own) - 1), share_for(len(own)) + shortfall / _OTHER_CONVENTION
+        )
 
     return max((share(*item) for item in fits.items()), default=0)

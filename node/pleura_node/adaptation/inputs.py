@@ -9,13 +9,13 @@ from pathlib import Path
 
 from pleura_node.datasets.errors import BadLabel
 from pleura_node.datasets.folder import LabelledFolder
-from pleura_node.datasets.labelled_film import empty_masks_in_words
+from pleura_node.datasets.labelled_film import LabelledFilm, empty_masks_in_words
 from pleura_node.datasets.masks import mask_id
 from pleura_node.datasets.pairs import Labelled, LabelledPairs, Pair
 from pleura_node.imaging.discovery import find_files
 from pleura_node.imaging.film import Film, InputFormat, UnusableFile
 from pleura_node.imaging.reader import Source, read_film
-from pleura_node.outputs import is_results_folder
+from pleura_node.outputs import is_output
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError, listing
 from pleura_shared.progress import say
@@ -35,7 +35,7 @@ def read_inputs(
     """The films with masks, and a sample of those without, from both. `asked` are structures, whatever their names."""
     opened = LabelledFolder(labelled, also=asked) if isinstance(labelled, Path) else LabelledPairs(labelled or ())
     films, spare = _read_labelled(opened, input_format)
-    sources = find_files(unlabelled, skip=is_results_folder) if isinstance(unlabelled, Path) else unlabelled or ()
+    sources = find_files(unlabelled, skip=is_output) if isinstance(unlabelled, Path) else unlabelled or ()
     extra: list[Unread] = [partial(read_film, source) for source in sources]
     others = list(islice(chain(_sample(extra, input_format), _sample(spare, input_format)), max_others))
     if unlabelled and not others:
@@ -85,4 +85,4 @@ def _sample(films: list[Unread], input_format: InputFormat) -> Iterator[Example]
     """Shuffled, because neighbouring files are often one patient's."""
     for read in random.Random(0).sample(films, len(films)):
         with suppress(UnusableFile):
-            yield Example.of(read(input_format).small(input_format), {})
+            yield LabelledFilm.of("", read(input_format), {}, input_format).example()

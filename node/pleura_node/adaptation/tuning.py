@@ -1,11 +1,11 @@
 """Training the compact network further, on a few of a hospital's films."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
@@ -16,40 +16,49 @@ from pleura_shared.progress import track
 
 BATCH = 4
 _NEW_HEAD_SPEED = 10
+_WARM_UP = 10  # steps
 
 
 @dataclass(frozen=True)
-class Course:
+class Stage:
     label: str
     steps: int
     learning_rate: float
 
 
-TUNING, DISTILLING = Course("Tuning the federated network", 120, 2.5e-3), Course("Distilling", 40, 5e-4)
+TUNING, DISTILLING = Stage("Tuning the federated network", 120, 2.5e-3), Stage("Distilling", 40, 5e-4)
 
 
 def train(
-    network: CoDAFew, examples: list[Example], structures: tuple[str, ...], known: int, course: Course
+    network: CoDAFew, examples: list[Example], heads: dict[str, int], new: Collection[str], stage: Stage
 ) -> CoDAFew:
-    """A trained copy. The first `known` structures have trained heads; where one has no label, it keeps its answer."""
-    tuned, device, steps = copy.deepcopy(network), network.site_style(0).style.device, course.steps
-    trained = [weight for part in (tuned.content, tuned.segmenter, tuned.heads[:known]) for weight in part.parameters()]
-    new_heads: dict[str, Any] = {
-        "params": tuned.heads[known:].parameters(),
-        "lr": _NEW_HEAD_SPEED * course.learning_rate,
-    }
-    optimizer = torch.optim.Adam([{"params": trained}, new_heads], course.learning_rate)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / steps))
-    for _ in track(range(steps), course.label, steps):
+    """A trained copy. `heads` says which head draws each structure that is trained.
+
+    A `new` structure's head is untrained. Any other keeps its own answer on a film that has no label for it.
+    """
+    tuned, device, steps = copy.deepcopy(network), network.site_style(0).style.device, stage.steps
+    structures, indices = tuple(heads), list(heads.values())
+    known = torch.tensor([name not in new for name in structures], device=device)
+    trained = [tuned.content, tuned.segmenter, *(tuned.heads[i] for name, i in heads.items() if name not in new)]
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for part in trained for weight in part.parameters()]},
+        {
+            "params": [weight for name in new for weight in tuned.heads[heads[name]].parameters()],
+            "lr": _NEW_HEAD_SPEED * stage.learning_rate,
+        },
+    ]
+    optimizer = torch.optim.Adam(groups, stage.learning_rate)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / _WARM_UP, 1 - step / steps))
+    for _ in track(range(steps), stage.label, steps):
         drawn = [examples[index] for index in torch.randint(len(examples), (BATCH,))]
-        planes = torch.stack([augment(one.planes(structures), int(torch.randint(2**31, ()))) for one in drawn]).to(
-            device
-        )
-        labelled = torch.stack([one.labelled(structures) for one in drawn]).to(device)
-        masks = _with_own_answers(network, planes, labelled)
-        labelled[:, :known] = 1
+        varied = [augment(one.planes(structures), int(torch.randint(2**31, ()))) for one in drawn]
+        films, masks = torch.stack(varied).to(device).split([1, len(structures)], 1)
+        labelled = torch.stack([one.labelled(structures) for one in drawn]).to(device) > 0
+        if not labelled.all():
+            with torch.no_grad():
+                masks = masks.where(labelled[..., None, None], resize(network(films, indices), SIDE).sigmoid())
         optimizer.zero_grad()
-        supervised_loss(tuned(planes[:, :1]), masks, labelled).backward()
+        supervised_loss(tuned(films, indices), masks, (labelled | known).float()).backward()
         torch.nn.utils.clip_grad_norm_(tuned.parameters(), 1.0)
         optimizer.step()
         schedule.step()
@@ -63,10 +72,3 @@ def blend(original: CoDAFew, tuned: CoDAFew, share: float) -> CoDAFew:
         for weight, target in zip(blended.parameters(), tuned.parameters(), strict=True):
             weight.lerp_(target, share)
     return blended
-
-
-@torch.no_grad()
-def _with_own_answers(network: CoDAFew, planes: Tensor, labelled: Tensor) -> Tensor:
-    if labelled.all():
-        return planes[:, 1:]
-    return torch.where(labelled[..., None, None] > 0, planes[:, 1:], resize(network(planes[:, :1]), SIDE).sigmoid())

@@ -21,6 +21,14 @@ RECONSTRUCTION = 1.0
 ADVERSARIAL = 0.005  # a discriminator trained under noise is a weak teacher
 FEATURE_MATCHING = 0.05
 
+# Each group's share, threshold and rate.
+_SEGMENTER_ALONE = (0.94, 0.1, 0.25)
+_SEGMENTER = (0.7, 0.1, 0.25)
+_TRANSLATOR = (0.18, 0.5, 0.02)
+_DISCRIMINATOR = (0.02, 1.0, 0.01)
+_STYLE_CODE = (0.06, 0.6, 0.12)
+_MEAN_FEATURE = (0.04, 1.0, 0.08)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -37,54 +45,51 @@ class Objective:
 
     def __init__(self, network: CoDAFew, structures: tuple[str, ...], site: int, *, translating: bool) -> None:
         self.network, self.structures, self.site, self.translating = network, structures, site, translating
-        self.others = [other for other in range(len(network.looks)) if other != site] or [site]
-        self._weights = torch.tensor([structure(name).loss_weight for name in structures])
-        look = network.site_style(site)
-        segmentation = _parameters(network.content, network.segmenter, network.heads)
-        self._generating = [Group(segmentation, 0.7 if translating else 0.94, threshold=0.1, rate=0.25)]
-        self._judging = [Group([look.style], 0.06, threshold=0.6, rate=0.12)]
+        sites = range(len(network.looks))
+        self.others = [other for other in sites if other != site] or [site]
+        own = network.site_style(site)
+        segmenter = _parameters(network.content, network.segmenter, network.heads)
+        self._generator = [Group(segmenter, *(_SEGMENTER if translating else _SEGMENTER_ALONE))]
+        self._discriminator = [Group([own.style], *_STYLE_CODE)]
         if translating:
-            judges = _parameters(
-                network.discriminator, *(network.site_style(i).head for i in range(len(network.looks)))
-            )
-            self._generating += [Group(_parameters(network.style, network.decoder), 0.18, threshold=0.5, rate=0.02)]
-            self._judging += [
-                Group(judges, 0.02, threshold=1.0, rate=0.01),
-                Group([look.mean_feature], 0.04, threshold=1.0, rate=0.08),
-            ]
-        self.groups = self._generating + self._judging
+            discriminator = _parameters(network.discriminator, *(network.site_style(i).head for i in sites))
+            self._generator += [Group(_parameters(network.style, network.decoder), *_TRANSLATOR)]
+            self._discriminator += [Group(discriminator, *_DISCRIMINATOR), Group([own.mean_feature], *_MEAN_FEATURE)]
+        self.groups = self._generator + self._discriminator
 
     def gradient(self, example: Example, seed: int) -> list[Tensor]:
         """One flat gradient for each group. It depends on nothing but the weights, this film and the seed."""
-        generator_loss, judge_loss = self.losses(example, seed)
-        return _gradients(generator_loss, self._generating) + _gradients(judge_loss, self._judging)
+        generator, discriminator = self.losses(example, seed)
+        return _gradients(generator, self._generator) + _gradients(discriminator, self._discriminator)
 
     def losses(self, example: Example, seed: int) -> tuple[Tensor, Tensor]:
-        """What the generator and segmenter minimise, and what the discriminator and this site's look do."""
+        """What the generator and segmenter minimise, and what the discriminator and this site's style do."""
         network, here, there = self.network, self.site, self.others[seed % len(self.others)]
         device = network.site_style(here).style.device
-        planes, weights = (
-            example.planes(self.structures),
-            (example.labelled(self.structures) * self._weights).to(device),
-        )
-        plain, varied = (network.at_own_size(one[None].to(device)) for one in (planes, augment(planes, seed)))
+        heads = [i for i, name in enumerate(self.structures) if name in example.masks] or [0]  # which then weighs 0
+        names = tuple(self.structures[i] for i in heads)
+        weights = (example.labelled(names) * torch.tensor([structure(name).loss_weight for name in names])).to(device)
+        planes = example.planes(names)
+        plain = network.at_own_size(planes[None].to(device))
+        varied = network.at_own_size(augment(planes, seed)[None].to(device))
         film = plain[:, :1]
 
         style, real_feature = network.style(film), network.discriminator(film).detach().mean((2, 3))
-        supervised = supervised_loss(network(varied[:, :1]), varied[:, 1:], weights, robust=True)
+        supervised = supervised_loss(network(varied[:, :1], heads), varied[:, 1:], weights, robust=True)
         own_style = site_style_loss(network, here, style, real_feature)
         if not self.translating:
             return supervised, own_style
 
+        own, other = network.site_style(here), network.site_style(there)
         with torch.no_grad():  # the encoder's share of the clipping bound is kept for segmentation
             content = network.content(film).repeat(2, 1, 1, 1)
-        drawn = network.decoder(content, torch.cat([style, network.site_style(there).style[None]]))
+        drawn = network.decoder(content, torch.cat([style, other.style[None]]))
         rebuilt, translated = drawn.split(1)
         features = network.discriminator(drawn)
-        scores = network.site_style(here).head(features[:1]) + network.site_style(there).head(features[1:])
-        wanted = torch.cat([real_feature, network.site_style(there).mean_feature[None]])
+        scores = own.head(features[:1]) + other.head(features[1:])
+        wanted = torch.cat([real_feature, other.mean_feature[None]])
         generator = (
-            TRANSLATED * supervised_loss(network(translated), plain[:, 1:], weights, robust=True)
+            TRANSLATED * supervised_loss(network(translated, heads), plain[:, 1:], weights, robust=True)
             + RECONSTRUCTION * (rebuilt - film).abs().mean()
             - ADVERSARIAL * scores.mean() / 2
             + FEATURE_MATCHING * (features.mean((2, 3)) - wanted).abs().mean(1).sum()

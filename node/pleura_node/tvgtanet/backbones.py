@@ -1,6 +1,5 @@
 """The two frozen networks. They are never trained."""
 
-import logging
 from functools import cache
 from typing import Any
 
@@ -12,6 +11,7 @@ from torchvision.transforms.functional import normalize
 
 from pleura_node.tvgtanet.downloads import CLIP, RESNET
 from pleura_shared.device import best_device
+from pleura_shared.imports import variable_kept
 
 CHANNELS = (512,) * 4 + (1024,) * 6 + (2048,) * 3
 
@@ -24,12 +24,16 @@ def resnet() -> Any:
     return network.eval().requires_grad_(False).to(best_device(), memory_format=torch.channels_last)
 
 
+def open_clip() -> Any:
+    """The library. It is slow to import, and a stored model seldom needs it."""
+    with variable_kept("TOKENIZERS_PARALLELISM"):
+        import open_clip
+    return open_clip
+
+
 def load_clip() -> Any:
     """OpenAI's ViT-B/16. It was trained with QuickGELU, and plain GELU would give silently different features."""
-    import open_clip
-
-    logging.getLogger("open_clip").setLevel(logging.ERROR)
-    network = open_clip.create_model("ViT-B-16-quickgelu", str(CLIP.locate()), device=best_device())
+    network = open_clip().create_model("ViT-B-16-quickgelu", str(CLIP.locate()), device=best_device())
     return network.eval().requires_grad_(False)
 
 

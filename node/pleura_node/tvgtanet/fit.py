@@ -17,15 +17,15 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.model.card import Recipe
 from pleura_shared.progress import say, track
 from pleura_shared.records import fold
+from pleura_shared.structures import structure
 
 SUPPORTS, QUERIES = 5, 2
-_PROMPTS = {"lungs": ["left lung", "lungs", "lung fields"], "heart": ["heart", "cardiac silhouette"]}
 _CLIP_GOOD_ENOUGH = 0.7  # Jaccard; a worse mask would spoil the fused one
 _CLIP_SHARE = 1 / 14  # one more map beside the 13 levels
 
 
 @dataclass(frozen=True)
-class Finding:
+class Fit:
     """For one structure. The fits are mean Jaccard indices on the supports, from 0 to 1."""
 
     prompt: str
@@ -43,11 +43,12 @@ class Finding:
 def candidate_prompts(structures: tuple[str, ...], given: dict[str, str], preset: Preset) -> dict[str, list[str]]:
     given = {fold(name): prompt for name, prompt in given.items()}
     if unknown := ", ".join(sorted(set(given) - set(structures))):
-        raise PleuraError(f"--prompt names {unknown}, but the structures are {', '.join(structures)}.")
-    usual = {name: _PROMPTS.get(name, [name.replace("_", " ")]) for name in structures}
-    return {
-        name: [given[name]] if name in given else usual[name][: None if preset.doubts_clip else 1] for name in usual
-    }
+        raise PleuraError(f"A prompt names {unknown}, but the structures are {', '.join(structures)}.")
+    candidates = {}
+    for name in structures:
+        usual = structure(name).prompts if preset.doubts_clip else structure(name).prompts[:1]
+        candidates[name] = [given[name]] if name in given else list(usual)
+    return candidates
 
 
 def fit_tvgtanet(
@@ -56,7 +57,7 @@ def fit_tvgtanet(
     candidates: dict[str, list[str]],
     preset: Preset,
     crf: bool = False,
-) -> tuple[Branch, dict[str, Finding]]:
+) -> tuple[Branch, dict[str, Fit]]:
     """`candidates` has each structure's prompts. Only the first few films of each kind are used."""
     structures = tuple(candidates)
     supports, queries = _choose_supports(labelled, structures), unlabelled[:QUERIES]
@@ -74,20 +75,24 @@ def fit_tvgtanet(
         preset.anchors,
     )
 
-    shares = tuple(_CLIP_SHARE * (fit >= _CLIP_GOOD_ENOUGH) for fit in clip_fits)
+    shares = tuple(_CLIP_SHARE if fit >= _CLIP_GOOD_ENOUGH else 0.0 for fit in clip_fits)
     branch = Branch(adapters, structures, Recipe(preset=preset.name, prompts=prompts, clip_shares=shares, crf=crf))
     branch.take_supports(Films.of(supports, structures))
     alone = torch.stack([branch(one.image[None].to(best_device())) for one in supports], 1).cpu()
     fits = [_agreement(name, supports, logits) for name, logits in zip(structures, alone, strict=True)]
-    return branch, dict(zip(structures, map(Finding, prompts, clip_fits, trust, fits), strict=True))
+    return branch, dict(zip(structures, map(Fit, prompts, clip_fits, trust, fits), strict=True))
 
 
 def _choose_supports(examples: list[Example], structures: tuple[str, ...]) -> list[Example]:
     """One for each structure, and then those with the most masks."""
     order = sorted(range(len(examples)), key=lambda index: -len(examples[index].masks))
-    firsts = [[index for index in order if name in examples[index].masks][:1] for name in structures]
-    needed = dict.fromkeys(index for first in firsts for index in first)
-    return [examples[index] for index in list(dict.fromkeys([*needed, *order]))[: max(SUPPORTS, len(needed))]]
+    needed: list[int] = []
+    for name in structures:
+        first = next((index for index in order if name in examples[index].masks), None)
+        if first is not None and first not in needed:
+            needed.append(first)
+    chosen = needed + [index for index in order if index not in needed]
+    return [examples[index] for index in chosen[: max(SUPPORTS, len(needed))]]
 
 
 def _pseudo_label(examples: list[Example], candidates: dict[str, list[str]], preset: Preset) -> dict[str, Tensor]:

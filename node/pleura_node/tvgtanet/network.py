@@ -13,7 +13,7 @@ from pleura_node.tvgtanet.adapter_training import Films
 from pleura_node.tvgtanet.crf import refine
 from pleura_node.tvgtanet.presets import PRESETS
 from pleura_node.tvgtanet.pseudo_labels import PseudoLabeller
-from pleura_shared.device import best_device
+from pleura_shared.device import best_device, seeded
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.card import Recipe
 from pleura_shared.model.file import Model
@@ -52,7 +52,8 @@ class Branch(nn.Module):
     @classmethod
     def restore(cls, model: Model) -> Self:
         assert model.card.recipe
-        branch = cls(make_adapters(len(model.card.structures)), model.card.structures, model.card.recipe)
+        with seeded(0):  # making layers draws random numbers
+            branch = cls(make_adapters(len(model.card.structures)), model.card.structures, model.card.recipe)
         try:
             for index, matcher in enumerate(branch._matchers):
                 matcher.keys, matcher.values = (model.branch[f"matchers.{index}.{name}"] for name in ("keys", "values"))

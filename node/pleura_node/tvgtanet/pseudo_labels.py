@@ -21,14 +21,12 @@ _ATTENDING_BLOCKS = 8
 class PseudoLabeller:
     def __init__(self, prompts: list[str], structures: tuple[str, ...], side: int) -> None:
         """A prompt competes with the authors' backgrounds for a chest, and otherwise with its own negation."""
-        import open_clip  # slow, and a stored model seldom needs it
-
         self._clip, self._side = backbones.load_clip(), side
         in_chest = set(structures) & set(KNOWN)
         rivals = [[prompt, *(_BACKGROUND if in_chest else [f"non {prompt}"])] for prompt in prompts]
         texts = list(dict.fromkeys(text for own in rivals for text in own))
-        tokens = open_clip.tokenize([_TEMPLATE.format(text) for text in texts]).to(self._clip.logit_scale.device)
-        words = functional.normalize(self._clip.encode_text(tokens))
+        tokens = backbones.open_clip().tokenize([_TEMPLATE.format(text) for text in texts])
+        words = functional.normalize(self._clip.encode_text(tokens.to(self._clip.logit_scale.device)))
         self._rivals = [words[[texts.index(text) for text in own]] for own in rivals]
 
     def __call__(self, image: Tensor) -> Tensor:
