@@ -12,6 +12,10 @@ __all__ = ["Findings", "PleuraError", "Row", "Segmenter", "UnusableFile", "__ver
 __all__ += ["segment_folder"]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> object:
     """Torch is imported at the first use, so that the command starts quickly."""
     if name in __all__:

@@ -5,42 +5,72 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from numpy import ndarray
+from PIL import Image, ImageOps
 from pydicom import Dataset
 
 from pleura_node.datasets.pairs import Pair
 from pleura_node.evaluation import evaluate as evaluation
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.imaging.reader import Source
+from pleura_node.parallel import in_parallel
 from pleura_node.results import segment
-from pleura_node.results.table import Row
-from pleura_node.segmentation.film_result import Findings, model_digest
+from pleura_node.results.table import Extras, Row
+from pleura_node.segmentation.film_result import Findings
 from pleura_node.segmentation.predictor import Predictor
 from pleura_shared.errors import PleuraError
 
 __all__ = ["Findings", "PleuraError", "Row", "Segmenter", "UnusableFile", "adapt", "evaluate", "segment_folder"]
 
 Place = str | PathLike[str]
-Film = Place | Dataset | ndarray  # an array is (rows, columns), with bone bright
+Film = Place | Dataset | ndarray | torch.Tensor | Image.Image  # an array is (rows, columns), with bone bright
+Structures = str | Iterable[str] | None  # "all", some names, or the model's default
 Labelled = Place | Iterable[tuple[Film, Mapping[str, Place | ndarray]]]  # a folder, or films with masks by structure
 
 
 class Segmenter:
-    """A model, loaded once, for one film at a time. Threads may share it."""
+    """A model, loaded once. Threads may share it."""
 
-    def __init__(self, model: Place | None = None) -> None:
-        self._predictor = Predictor.load(_optional(model))
-        self._model = model_digest(_optional(model))
-        self.structures: tuple[str, ...] = self._predictor.card.structures
+    def __init__(self, model: Place | None = None, *, structures: Structures = None) -> None:
+        self._predictor = Predictor.load(_optional(model), structures)
+        self.structures: tuple[str, ...] = self._predictor.structures
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """(batch, 1, 256, 256) images, such as `Findings.image`, to (batch, structures, 256, 256) logits."""
+        return self._predictor.module
 
     def segment(self, film: Film) -> Findings:
         """Raises `UnusableFile`, with the reason, unless the film is a frontal chest. The film is not changed."""
-        return Findings(self._predictor, _source(film), self._model)
+        return Findings(self._predictor, _source(film))
+
+    def segment_batch(self, films: Iterable[Film]) -> list[Findings | UnusableFile]:
+        """Several at once: a list, or an array or tensor whose first axis is the batch. A bad film stops no other."""
+
+        def attempt(film: Film) -> Findings | UnusableFile:
+            try:
+                return self.segment(film)
+            except UnusableFile as reason:
+                return reason
+
+        return list(in_parallel(attempt, films))
 
 
-def segment_folder(folder: Place, out: Place, model: Place | None = None, *, shard: str = "1/1") -> list[Row]:
+def segment_folder(
+    folder: Place,
+    out: Place,
+    model: Place | None = None,
+    *,
+    shard: str = "1/1",
+    structures: Structures = None,
+    identifiers: bool = False,
+    crops: bool = False,
+) -> list[Row]:
     """Writes a results folder as `pleura segment` does, and returns the rows of its table."""
-    return segment.segment_folder(Path(folder), Path(out), _optional(model), shard)
+    extras = Extras(identifiers=identifiers, crops=crops)
+    return segment.segment_folder(Path(folder), Path(out), _optional(model), shard, structures, extras)
 
 
 def adapt(
@@ -75,9 +105,22 @@ def _unlabelled(films: Place | Iterable[Film]) -> Path | list[Source]:
 def _source(film: Film) -> Source:
     if isinstance(film, str | PathLike):
         return Path(film)
+    if isinstance(film, Image.Image):
+        upright = ImageOps.exif_transpose(film)
+        return np.asarray(upright if upright.mode in ("L", "I", "I;16", "F") else upright.convert("RGB"))
+    if isinstance(film, torch.Tensor):
+        return _from_tensor(film.detach().cpu())
     if not isinstance(film, Dataset | ndarray):
-        raise TypeError(f"A film is a path, a pydicom Dataset or a NumPy array, not {type(film).__name__}.")
+        raise TypeError(f"A film is a path, a Dataset, an array, a tensor or a PIL image, not {type(film).__name__}.")
     return film
+
+
+def _from_tensor(film: torch.Tensor) -> ndarray:
+    """Its channels come first, if it has any."""
+    pixels = (film.float() if film.is_floating_point() else film).numpy()
+    if pixels.ndim == 3 and len(pixels) in (1, 3) and (pixels == pixels[0]).all():
+        return pixels[0]
+    return np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 and len(pixels) == 3 else pixels
 
 
 def _labelled(labelled: Labelled) -> Path | list[Pair]:

@@ -14,7 +14,7 @@ from pleura_shared.identity import digest
 
 RESULTS_MARKER, TRANSLATIONS_MARKER = ".pleura-results", ".pleura-translations"
 LISTENER_MARKER, RECEIPTS, EARLIER = ".listening", ".receipts", "earlier"
-RESULTS_CONTENTS = ["results.csv", "report.html", "masks", "seg", "sr", "overlays", EARLIER, RECEIPTS]
+RESULTS_CONTENTS = ["results.csv", "report.html", "masks", "seg", "sr", "overlays", "crops", EARLIER, RECEIPTS]
 
 
 def is_results_folder(path: Path) -> bool:

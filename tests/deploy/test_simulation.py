@@ -19,7 +19,6 @@ from support import pleura, wait_for
 CALLER = """
 import json, logging, os, pathlib, random, signal, sys
 import numpy, torch
-import rich.style  # it draws one number from `random` as it is imported
 
 def state():
     return {

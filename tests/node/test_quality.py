@@ -11,25 +11,29 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom import uid
 
-from pleura_node.datasets.folder import LabelledFolder
-from pleura_node.imaging.film import Orientation, UnusableFile
+from degrade import degraded
+from pleura_node.datasets.pairs import LabelledPairs
+from pleura_node.imaging.film import Frame, Orientation, UnusableFile
 from pleura_node.parallel import in_parallel
 from pleura_node.segmentation.film_result import Findings
 from pleura_node.segmentation.predictor import Predictor, tidy
-from pleura_node.segmentation.quality import predict_and_judge
+from pleura_shared.model.file import Model
 from pleura_shared.phantom import Scanner, draw_chest, pose
-from support import overlap, phantom, radiograph, save
+from pleura_shared.phantom.other_parts import draw_other_part
+from support import overlap, phantom, radiograph, read_mask, save
 
 GREY, TRUTH = phantom()
 PREDICTOR = Predictor.load(None)
 orientations = st.builds(Orientation, st.booleans(), st.booleans(), st.booleans())
 
 
+def findings(source):
+    with suppress(UnusableFile):
+        return Findings(PREDICTOR, source)
+
+
 def status(source):
-    try:
-        return Findings(PREDICTOR, source).status
-    except UnusableFile:
-        return "skipped"
+    return found.status if (found := findings(source)) else "skipped"
 
 
 @given(orientations, orientations)
@@ -44,7 +48,7 @@ def test_tidying_agrees_with_scipy(seed):
 
     logits = cv2.GaussianBlur(np.random.default_rng(seed).normal(size=(64, 64)).astype(np.float32), (0, 0), 2)
     parts, count = ndimage.label(ndimage.binary_fill_holes(logits > 0), np.ones((3, 3)))
-    kept = tidy("lungs", logits).mask
+    kept = tidy("lungs", logits)
     numbers = np.unique(parts[kept])
     assert len(numbers) == min(2, count)
     assert np.array_equal(kept, np.isin(parts, numbers))
@@ -100,28 +104,113 @@ def test_a_large_jpeg_2000_film_read_coarsely_gives_the_same_masks(tmp_path, sha
     assert status(film) == "skipped"
 
 
-def test_other_body_parts_are_not_ok_even_without_their_tags(public_data):
+def test_other_body_parts_are_skipped_even_under_a_chests_tags(public_data):
     for pattern in ("hand*", "hip*", "lower_leg*", "dental*"):
         (path,) = (public_data / "dicom" / "other").glob(pattern)
         film = pydicom.dcmread(path)
         film.BodyPartExamined, film.ViewPosition, film.PatientOrientation = "CHEST", "PA", ["L", "F"]
-        assert status(film) != "ok", path
+        assert status(film) == "skipped", path
 
 
-def test_bad_masks_are_marked_and_good_ones_are_not_at_public_hospitals(public_data):
-    def judge(film):
-        try:
-            verdict = predict_and_judge(PREDICTOR, film.image)
-        except UnusableFile:
-            return 0, False
-        return overlap(verdict.predictions["lungs"].mask, film.masks["lungs"] > 127), not verdict.doubts
+def test_drawn_laterals_and_other_parts_are_skipped_with_the_cause():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        film = Scanner().expose(pose(draw_other_part(rng), rng).attenuation, rng)
+        with pytest.raises(UnusableFile, match="does not look like a frontal chest"):
+            Findings(PREDICTOR, film)
 
-    names = ("wingspan", "wingspan-f", "openist", "shenzhen", "montgomery")
-    folders = [LabelledFolder(public_data / "cxr" / name) for name in names]
-    films = (folder.read(name) for folder in folders for name in folder.images if "lungs" in folder.masks[name])
-    scores, passed = np.array(list(in_parallel(judge, films))).T
-    assert passed[scores < 0.7].mean() <= 0.2
-    assert passed[scores > 0.9].mean() >= 0.9
+
+def test_real_laterals_and_other_parts_are_skipped_and_none_gets_a_ratio(public_data):
+    found = list(in_parallel(findings, sorted(public_data.glob("not-frontal/*/*"))))
+    assert len(found) > 50
+    assert np.mean([one is None for one in found]) >= 0.95
+    assert all(one.ctr is None for one in found if one)
+
+
+def test_sound_films_of_adults_and_children_pass(public_data):
+    for site, share in (("nih", 0.85), ("children-test", 0.75)):
+        found = list(in_parallel(findings, sorted(public_data.glob(f"cxr/{site}/images/*"))[::3]))
+        assert np.mean([bool(one) and one.status == "ok" for one in found]) >= share
+        assert np.mean([one is None for one in found]) <= 0.02
+
+
+def test_bad_masks_are_marked_and_good_ones_are_not(public_data):
+    def outcome(numbered):
+        seed, label = numbered
+        pixels, truth = np.asarray(Image.open(site / "images" / f"{label.stem}.jpg")), read_mask(label)
+        if seed % 3:
+            pixels, truth = degraded(pixels, truth, seed)
+        if not (found := findings(pixels)):
+            return np.nan, False, np.nan
+        return overlap(found.masks["lungs"], truth), found.status == "ok", found.expected_score
+
+    site = public_data / "cxr" / "openist"
+    scores, passed, expected = np.array(list(in_parallel(outcome, enumerate(sorted(site.glob("lungs/*")))))).T
+    bad, good, drawn = scores < 0.75, scores > 0.92, ~np.isnan(scores)
+    assert bad.sum() >= 15 and good.sum() >= 80  # so that refusing every film cannot pass
+    assert passed[bad].mean() <= 0.3
+    assert passed[good].mean() >= 0.9
+    assert np.corrcoef(scores[drawn], expected[drawn])[0, 1] > 0.7
+
+
+@pytest.mark.parametrize("level", [0, 1, 0.4])
+def test_a_flat_border_changes_nothing(level):
+    pixels, border = (GREY * 255).astype(np.uint8), [(100, 140), (150, 80)]
+    plain = Findings(PREDICTOR, pixels)
+    bordered = Findings(PREDICTOR, np.pad(pixels, border, constant_values=int(255 * level)))
+    assert (bordered.status, bordered.ctr) == (plain.status, plain.ctr)
+    assert all(np.array_equal(bordered.masks[name], np.pad(mask, border)) for name, mask in plain.masks.items())
+
+
+def test_a_chest_in_a_corner_of_a_noisy_plate_is_found_for_segmenting_and_training():
+    border = [(40, 520), (480, 60)]
+    plate = np.random.default_rng(0).normal(0.1, 0.03, (960, 920)).clip(0, 1)
+    plate[40:440, 480:860] = GREY
+    truth = np.pad(TRUTH["lungs"], border)
+    found = Findings(PREDICTOR, radiograph(plate))
+    assert found.status == "ok"
+    assert overlap(found.masks["lungs"], truth) > 0.92
+
+    example = LabelledPairs([(radiograph(plate), {"lungs": truth})]).read("0")
+    assert np.array_equal(example.image, found.image)
+    assert overlap(PREDICTOR(example.image)["lungs"].mask, example.masks["lungs"] > 127) > 0.92
+
+
+def test_a_false_orientation_tag_is_not_followed():
+    plain = Findings(PREDICTOR, radiograph())
+    for directions in (["R", "F"], ["L", "H"], ["F", "L"], ["H", "R"]):
+        lying = radiograph()
+        lying.PatientOrientation = directions
+        found = Findings(PREDICTOR, lying)
+        assert (found.status, found.ctr) == ("review", plain.ctr)
+        assert np.array_equal(found.seg().pixel_array, plain.seg().pixel_array)
+
+
+def test_a_mirrored_film_is_measured_as_well_as_any():
+    plain, mirrored = (Findings(PREDICTOR, radiograph(grey)) for grey in (GREY, np.fliplr(GREY).copy()))
+    assert mirrored.ctr == pytest.approx(plain.ctr, abs=0.005)
+    assert overlap(np.fliplr(mirrored.masks["heart"]), plain.masks["heart"]) > 0.99
+
+
+def test_a_made_up_structure_that_covers_the_film_is_marked():
+    start = Model.load()
+    structures = (*start.card.structures, "third")
+    network = start.grown(structures, start.card.sites)
+    network.heads[-1].fine.bias.data += 50
+    model = start.succeeded_by(
+        network, "adapted", "", structures=structures, sites=start.card.sites, labelled=["third"]
+    )
+    found = Findings(Predictor(model), radiograph())
+    assert found.reasons == ["the mask of the third has an unlikely size"]
+    assert found.ctr is not None
+
+
+@given(orientations, st.lists(st.integers(0, 12), min_size=4, max_size=4))
+def test_a_turned_frame_holds_the_same_pixels(turn, margins):
+    plane, (left, top, right, bottom) = np.arange(30 * 40).reshape(30, 40), margins
+    frame = Frame(left / 40, top / 30, 1 - right / 40, 1 - bottom / 30)
+    assert np.array_equal(frame.turned(turn).cut(turn.upright(plane)), turn.upright(frame.cut(plane)))
+    assert turn.then(turn.inverse()) == Orientation()
 
 
 @given(st.integers(64, 3000), st.integers(64, 700), st.booleans(), st.floats(0, 0.45))

@@ -18,6 +18,7 @@ from pleura.cli.options import (
     Networks,
     PresetName,
     Prompts,
+    Structures,
     examples,
     show,
     show_json,
@@ -45,6 +46,9 @@ def segment(
     out: FolderOut,
     model: ModelIn = None,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Do one part of the folder, as one job of N.")] = "1/1",
+    structures: Structures = None,
+    identifiers: Annotated[bool, typer.Option("--identifiers", help="Add the accession number and UIDs.")] = False,
+    crops: Annotated[bool, typer.Option("--crops", help="Also write chest crops, for a classifier.")] = False,
     networks: Networks = None,
 ) -> None:
     """Segment a folder of films.
@@ -52,10 +56,10 @@ def segment(
     It writes masks, DICOM SEG and SR, a table and a report. Run it again to resume.
     """
     from pleura_node.results.segment import segment_folder
-    from pleura_node.results.table import tally
+    from pleura_node.results.table import Extras, tally
 
     reuse_freed_memory()
-    rows = segment_folder(folder, out, model, shard)
+    rows = segment_folder(folder, out, model, shard, structures, Extras(identifiers=identifiers, crops=crops))
     show([f"{tally(rows)}. The report is {out / 'report.html'}"])
 
 

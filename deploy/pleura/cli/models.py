@@ -1,10 +1,13 @@
 """The commands that make and check models."""
 
+import logging
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pleura.allocator import reuse_freed_memory
 from pleura.cli.options import (
     Epsilon,
     Json,
@@ -12,6 +15,7 @@ from pleura.cli.options import (
     ModelOut,
     OneFilm,
     Rounds,
+    Structures,
     Translator,
     examples,
     show,
@@ -75,20 +79,45 @@ def inspect(
     card, found = read_card(file), read_signer(file)
     if signer is not None and signer.strip().lower() != found:
         raise PleuraError(f"{file} is signed by {found or 'nobody'}, not by {signer}. Do not trust it.")
-    show_json(card.model_dump(mode="json") | {"signer": found}) if as_json else show(card.in_words(found))
+    derived = {"signer": found, "default_structures": card.default_structures, "unmeasured": card.unmeasured()}
+    show_json(card.model_dump(mode="json") | derived) if as_json else show(card.in_words(found))
 
 
 @app.command(epilog=examples("pretrain --out starting.safetensors"))
 def pretrain(
     out: ModelOut,
-    steps: Annotated[int | None, typer.Option(min=1, help="Default: as for the bundled weights.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: 11000, or 6000 with --screening.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    model: Annotated[Path | None, typer.Option(metavar="FILE", help="Starting weights to go on from.")] = None,
+    screening: Annotated[bool, typer.Option("--screening", help="Train the screening network instead.")] = False,
 ) -> None:
-    """Rebuild the starting weights from phantoms. Run it again to resume."""
-    from pleura_coordinator.pretraining.pretrain import STEPS, pretrain
+    """Train starting weights on phantoms. Run it again to resume."""
+    from pleura_coordinator.pretraining import pretrain as segmenter
+    from pleura_coordinator.pretraining import screening as screener
 
-    pretrain(out, steps or STEPS, seed)
+    if screening and model:
+        raise PleuraError("The screening network starts from random weights, so it takes no --model.")
+    reuse_freed_memory()
+    if screening:
+        screener.pretrain_screening(out, steps or screener.STEPS, seed)
+    else:
+        segmenter.pretrain(out, steps or segmenter.STEPS, seed, model)
     show([f"Wrote {out}."])
+
+
+@app.command(epilog=examples("export --model local.safetensors --out local.onnx"))
+def export(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    model: ModelIn = None,
+    structures: Structures = None,
+) -> None:
+    """Write a model as ONNX, for your own pipeline."""
+    from pleura_node.export import export
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # the exporter remarks on its own internals
+        drawn = export(out, model, structures)
+    show([f"Wrote {out}. Its channels are: {', '.join(drawn)}."])
 
 
 @app.command(epilog=examples("audit --epsilon 1"))

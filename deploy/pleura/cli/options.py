@@ -14,11 +14,14 @@ typer.core.HAS_RICH = False  # or even plain help imports Rich, slowly, and show
 Labelled = Annotated[
     Path, typer.Argument(metavar="LABELLED", help="A folder with images/ and a mask folder a structure.")
 ]
-Films = Annotated[Path, typer.Argument(metavar="FOLDER", help="DICOM, PNG or JPEG files, at any depth.")]
+Films = Annotated[Path, typer.Argument(metavar="FOLDER", help="DICOM, PNG, JPEG or TIFF files, at any depth.")]
 ModelIn = Annotated[Path | None, typer.Option("--model", metavar="FILE", help="Default: the bundled starting weights.")]
 ModelOut = Annotated[Path, typer.Option("--out", metavar="FILE", help="The model file to write.")]
 FolderOut = Annotated[Path, typer.Option("--out", metavar="OUT", help="The folder to write.")]
 Home = Annotated[Path, typer.Option("--home", metavar="DIR", help="The folder that holds keys and state.")]
+Structures = Annotated[
+    str | None, typer.Option(metavar="all|A,B", help="What to draw. `inspect` lists a model's, and its default.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Epsilon = Annotated[float, typer.Option(help="The run's privacy cost to each patient, at δ = 1e-5.")]
 Rounds = Annotated[int, typer.Option(help="Each is one step of DP-SGD at every site.")]

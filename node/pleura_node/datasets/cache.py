@@ -14,11 +14,13 @@ from pleura_node.datasets.labelled_film import LabelledFilm
 from pleura_node.imaging import decoding, dicom_file
 from pleura_node.imaging.discovery import stamp
 from pleura_node.imaging.faults import while_reading
+from pleura_node.imaging.film import Grey
 from pleura_node.training.example import Example
 from pleura_shared import __version__, structures
 from pleura_shared.files import private_folder, write_atomically
 from pleura_shared.identity import digest
 from pleura_shared.model.card import STARTING_WEIGHTS
+from pleura_shared.model.screening import SCREENING_WEIGHTS
 
 _MASK = "mask:"
 _READERS = ("datasets", "imaging", "segmentation")
@@ -37,6 +39,10 @@ class CachedFilm:
         with np.load(self.path) as stored:
             return Example.of(stored["image"], {name: stored[_MASK + name] for name in self.structures})
 
+    def thumbnail(self) -> Grey:
+        with np.load(self.path) as stored:
+            return stored["thumbnail"]
+
 
 class FilmCache:
     def __init__(self, path: Path, folder: LabelledFolder) -> None:
@@ -49,8 +55,9 @@ class FilmCache:
             return self._describe(image_id, path)
         except (OSError, BadZipFile, EOFError, ValueError):
             film = self._folder.read(image_id)
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "image": film.image.astype(np.float16),
+            "thumbnail": film.thumbnail,
             "empty": np.array(film.empty, str),
             "pixels": np.array(self._pixel_digest(film)),
             **{_MASK + name: mask for name, mask in film.masks.items()},
@@ -96,8 +103,8 @@ class FilmCache:
 
 @cache
 def _reading_rules() -> str:
-    """Changes with the code that reads films and labels, and with the weights that check masks."""
+    """Changes with the code that reads films and labels, and with the weights that frame films and check masks."""
     package = Path(pleura_node.__file__).parent
     code = sorted(path for name in _READERS for path in (package / name).glob("*.py"))
-    files = (*code, Path(structures.__file__), STARTING_WEIGHTS)
+    files = (*code, Path(structures.__file__), STARTING_WEIGHTS, SCREENING_WEIGHTS)
     return digest(repr([__version__, *(digest(path.read_bytes()) for path in files)]).encode())

@@ -9,10 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pleura_node.datasets.cache import CachedFilm
+from pleura_node.datasets.labelled_film import THUMBNAIL_SIDE
 from pleura_node.imaging.film import resample
 
 # A coarse sketch finds candidates quickly. A fine one shows the ribs, which no two exposures have in the same place.
-_COARSE, _FINE = (32, 1.5), (64, 2.0)  # the thumbnail's side, and the reach over which its contrast is evened
+_COARSE, _FINE = (
+    (32, 1.5),
+    (THUMBNAIL_SIDE, 2.0),
+)  # the thumbnail's side, and the reach over which its contrast is evened
 _CANDIDATE, _NEAR_COPY = 0.65, 0.7  # correlations
 _FLAT = 0.1  # of the mean contrast: less than this is noise, and is not amplified
 _BLOCK = 2048
@@ -54,7 +58,7 @@ def _alike(films: Sequence[CachedFilm]) -> Iterator[tuple[int, int]]:
     """All pairs are compared, in blocks: a hashed or tree search would miss some of the fainter copies."""
     coarse, fine = [], []
     for film in films:
-        image = film.load().image[0].numpy()
+        image = film.thumbnail()
         coarse.append(_sketch(image, *_COARSE))
         fine.append(_sketch(image, *_FINE))
     for above, below in combinations_with_replacement(range(0, len(films), _BLOCK), 2):

@@ -113,7 +113,7 @@ class LabelledFolder:
     def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
         """Raises `UnusableFile` if the film or one of its labels is bad."""
         film = self.film(image_id, input_format)
-        return LabelledFilm.of(image_id, film, self._stored_masks(image_id, Grid.of(film)), input_format)
+        return LabelledFilm.of(image_id, film, self.stored_masks(image_id, Grid.of(film)), input_format)
 
     def listed_patients(self) -> tuple[dict[str, str], list[str]]:
         """Each film's patient according to `patients.csv`, and the rows that name no film."""
@@ -122,7 +122,7 @@ class LabelledFolder:
     def identity(self, image_id: str) -> Identity:
         return self._films.identities[image_id]
 
-    def _stored_masks(self, image_id: str, grid: Grid) -> dict[str, Mask]:
+    def stored_masks(self, image_id: str, grid: Grid) -> dict[str, Mask]:
         masks = {}
         for name, files in self.masks.get(image_id, {}).items():
             parts = [(file.side, file.read(name, grid)) for file in files]

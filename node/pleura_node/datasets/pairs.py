@@ -41,8 +41,10 @@ class LabelledPairs:
 
     def read(self, image_id: str, input_format: InputFormat = GREY) -> LabelledFilm:
         film = self.film(image_id, input_format)
-        masks = {name: _mask(name, mask, Grid.of(film)) for name, mask in self.masks[image_id].items()}
-        return LabelledFilm.of(image_id, film, masks, input_format)
+        return LabelledFilm.of(image_id, film, self.stored_masks(image_id, Grid.of(film)), input_format)
+
+    def stored_masks(self, image_id: str, grid: Grid) -> dict[str, Mask]:
+        return {name: _mask(name, mask, grid) for name, mask in self.masks[image_id].items()}
 
 
 Labelled = LabelledFolder | LabelledPairs

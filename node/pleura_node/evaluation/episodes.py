@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from pleura_node.datasets.errors import BadLabel
@@ -17,7 +16,7 @@ from pleura_node.training.example import Example
 from pleura_node.tvgtanet.adapter_training import Films
 from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
 from pleura_node.tvgtanet.presets import PAPER
-from pleura_shared.device import best_device
+from pleura_shared.device import best_device, seeded
 from pleura_shared.errors import PleuraError
 from pleura_shared.progress import say, track
 
@@ -33,8 +32,7 @@ def run_episodes(
     structures = tuple(sorted({name for folder in folders for name in folder.labelled_structures}))
     if not structures or not 1 <= shots <= SUPPORTS:
         raise PleuraError(f"Episodes need masks in the folders, and from 1 to {SUPPORTS} shots.")
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with seeded(seed):
         counts = {
             name: np.array(list(_episodes(folders, name, own, episodes, shots, random.Random(seed))))
             for name, own in candidate_prompts(structures, prompts or {}, PAPER).items()

@@ -2,23 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pleura_node.datasets.errors import BadLabel
+from pleura_node.datasets.fit import check_masks
 from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.datasets.grid import Grid
 from pleura_node.datasets.labelled_film import empty_masks_in_words
 from pleura_node.datasets.pairs import Labelled, LabelledPairs, Pair
-from pleura_node.imaging.film import Mask, UnusableFile, resample
+from pleura_node.imaging.film import GREY, Frame, Mask, UnusableFile
 from pleura_node.metrics import dice, hd95, jaccard
 from pleura_node.parallel import in_parallel
 from pleura_node.segmentation.measurement import measure
 from pleura_node.segmentation.predictor import Predictor
-from pleura_node.segmentation.quality import predict_and_judge
+from pleura_node.segmentation.quality import judge
+from pleura_node.segmentation.screening import screen
 from pleura_shared.errors import PleuraError, listing
+from pleura_shared.model.card import STARTING_WEIGHTS, read_card
 from pleura_shared.model.dimensions import SIDE
 from pleura_shared.progress import track
 
@@ -37,14 +41,14 @@ class _Outcome:
 
 def evaluate(labelled: Path | Iterable[Pair], model: Path | None = None) -> dict[str, Any]:
     """Jaccard and Dice run from 0 to 100. A labelled film that gets no mask is a miss, and scores 0."""
-    predictor = Predictor.load(model)
-    drawn = predictor.card.structures
+    drawn = read_card(model or STARTING_WEIGHTS).structures
     folder = LabelledFolder(labelled, drawn) if isinstance(labelled, Path) else LabelledPairs(labelled)
     ambiguous = folder.problems if isinstance(folder, LabelledFolder) else []
     structures = [name for name in drawn if name in folder.labelled_structures]
     if not structures:
         missing = f"There are no masks for the model's structures: {', '.join(drawn)}."
         raise PleuraError("\n".join([missing, *folder.notes(), *ambiguous]))
+    predictor = Predictor.load(model, structures)
     work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
     outcomes = list(track(work, "Evaluating", len(folder.images)))
     return {
@@ -80,21 +84,25 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
 def _score_film(folder: Labelled, predictor: Predictor, image_id: str) -> _Outcome:
     labelled = list(folder.structures_of(image_id))
     try:
-        film = folder.read(image_id, predictor.input_format)
-        labelled = list(film.masks)
-        verdict = predict_and_judge(predictor, film.image)
+        film = folder.film(image_id, predictor.input_format)
+        stored = folder.stored_masks(image_id, Grid.of(film))
+        labelled = [name for name, mask in stored.items() if mask.any()]
+        screening = screen(film)
+        check_masks(screening, {name: stored[name] for name in labelled})
+        verdict = judge(predictor, screening)
     except BadLabel as reason:
         return _Outcome(image_id, problems=[f"{image_id}: {reason} (not scored)"])
     except UnusableFile as reason:
         return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problems=[f"{image_id}: {reason}"])
+    whole = replace(verdict.film, frame=Frame())  # a label outside the frame counts too
     found = {name: prediction.at_size(SIDE, SIDE) for name, prediction in verdict.predictions.items()}
-    truth = {name: resample(mask, SIDE, SIDE) > 127 for name, mask in film.masks.items() if name in found}
-    truth = {name: verdict.turn.upright(mask) for name, mask in truth.items() if mask.any()}
+    truth = {name: whole.small_mask(stored[name], GREY) > 127 for name in labelled if name in found}
+    truth = {name: mask for name, mask in truth.items() if mask.any()}
     widths = measure(found) if verdict.measurable else None
     true_widths = measure(truth)
     ctr_error = abs(widths.ratio - true_widths.ratio) if widths and true_widths else None
     scores = {name: _compare(found[name], mask) for name, mask in truth.items()}
-    return _Outcome(image_id, scores, ctr_error, empty_masks_in_words(image_id, film.empty))
+    return _Outcome(image_id, scores, ctr_error, empty_masks_in_words(image_id, sorted(stored.keys() - labelled)))
 
 
 def _compare(found: Mask, truth: Mask) -> dict[str, float]:

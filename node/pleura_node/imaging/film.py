@@ -51,8 +51,61 @@ class Orientation:
         rows, columns = (self.flip_columns, self.flip_rows) if turn.transpose else (self.flip_rows, self.flip_columns)
         return Orientation(self.transpose != turn.transpose, rows != turn.flip_rows, columns != turn.flip_columns)
 
+    def inverse(self) -> "Orientation":
+        return Orientation(True, self.flip_columns, self.flip_rows) if self.transpose else self
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether it is a reflection, and not a rotation."""
+        return self.transpose ^ self.flip_rows ^ self.flip_columns
+
     def _flip(self, plane: NDArray) -> NDArray:
         return plane[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The part of a film that the networks see, in shares of its width and height."""
+
+    left: float = 0.0
+    top: float = 0.0
+    right: float = 1.0
+    bottom: float = 1.0
+    mirrored: bool = False  # they see its mirror image, for they know only hearts on the left
+
+    @property
+    def edges(self) -> tuple[float, float, float, float]:
+        return self.left, self.top, self.right, self.bottom
+
+    @property
+    def width(self) -> float:
+        return self.right - self.left
+
+    @property
+    def height(self) -> float:
+        return self.bottom - self.top
+
+    def part(self, inner: "Frame") -> "Frame":
+        """`inner` is in shares of this frame."""
+        left, right = (self.left + share * self.width for share in (inner.left, inner.right))
+        top, bottom = (self.top + share * self.height for share in (inner.top, inner.bottom))
+        return Frame(left, top, right, bottom)
+
+    def turned(self, turn: Orientation) -> "Frame":
+        left, top, right, bottom = (self.top, self.left, self.bottom, self.right) if turn.transpose else self.edges
+        if turn.flip_rows:
+            top, bottom = 1 - bottom, 1 - top
+        if turn.flip_columns:
+            left, right = 1 - right, 1 - left
+        return Frame(left, top, right, bottom)
+
+    def cut(self, plane: NDArray) -> NDArray:
+        """It shares its memory with `plane`, and is at least one pixel."""
+        rows, columns = plane.shape
+        top, left = min(round(self.top * rows), rows - 1), min(round(self.left * columns), columns - 1)
+        bottom, right = max(round(self.bottom * rows), top + 1), max(round(self.right * columns), left + 1)
+        part = plane[top:bottom, left:right]
+        return part[:, ::-1] if self.mirrored else part
 
 
 @dataclass(frozen=True)
@@ -74,18 +127,19 @@ class Film:
     notes: tuple[str, ...] = ()
     rgb: Grey | None = None  # (3, rows, columns), of a picture that was read in colour
     doubts: tuple[str, ...] = ()  # reasons for a person to look, such as a tag that the image contradicts
+    frame: Frame = field(default_factory=Frame)
 
     def small(self, input_format: InputFormat = GREY) -> Grey:
-        """(side, side), or (3, side, side) in colour."""
+        """What is in the frame: (side, side), or (3, side, side) in colour."""
         side = input_format.side
         if not input_format.colour:
-            return resample(self.grey, side, side)
+            return resample(self.frame.cut(self.grey), side, side)
         channels = [self.grey] * 3 if self.rgb is None else self.rgb
-        return np.stack([resample(channel, side, side) for channel in channels])
+        return np.stack([resample(self.frame.cut(channel), side, side) for channel in channels])
 
     def small_mask(self, stored: NDArray[np.bool_], input_format: InputFormat) -> NDArray[np.uint8]:
         """A mask on the same square, with 255 for a pixel that is wholly inside."""
-        upright = self.orientation.upright(stored).view(np.uint8) * np.uint8(255)
+        upright = self.frame.cut(self.orientation.upright(stored)).view(np.uint8) * np.uint8(255)
         return resample(upright, input_format.side, input_format.side)
 
     @property

@@ -19,7 +19,7 @@ from pleura_node.pacs.sender import Sender
 from pleura_node.pacs.tls import Tls
 from pleura_node.parallel import in_parallel
 from pleura_node.results.store import Store
-from pleura_node.results.table import Row
+from pleura_node.results.table import Extras, Row
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import private_folder, write_atomically
 from pleura_shared.locks import exclusively
@@ -48,7 +48,7 @@ def listen(
         raise PleuraError(f"{out} holds files that `pleura listen` did not write. Choose another --out.")
     make_folders(out)
     (private_folder(out) / LISTENER_MARKER).touch(0o600)
-    store = Store(out, model, captures=True)
+    store = Store(out, model, extras=Extras(captures=True))
     with ExitStack() as running:
         running.enter_context(exclusively(out / ".listening.lock", f"Another listener is writing to {out}."))
         inbox, outbox = Inbox(out), private_folder(out / "outbox")

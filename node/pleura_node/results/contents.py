@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pleura_node.outputs import to_png
-from pleura_node.results.table import Row
+from pleura_node.results.table import CROPS, IDENTIFIERS, Extras, Row
 from pleura_node.segmentation.dicom_objects import to_bytes
 from pleura_node.segmentation.film_result import Findings
 
@@ -18,7 +18,7 @@ class Output:
         return f"{self.folder}/{name}{self.suffix}"
 
 
-def describe(file: str, findings: Findings, *, capture: bool) -> tuple[Row, dict[str, Output]]:
+def describe(file: str, findings: Findings, extras: Extras) -> tuple[Row, dict[str, Output]]:
     """The outputs are by column. They have no name yet, so the row does not list them."""
     view = findings.tag("ViewPosition").upper()
     row = Row(
@@ -30,12 +30,20 @@ def describe(file: str, findings: Findings, *, capture: bool) -> tuple[Row, dict
         view=view if view in ("PA", "AP") else "",
         image_uid=findings.tag("SOPInstanceUID"),
         model=findings.model,
+        expected_score=findings.expected_score,
+        measurements=findings.measurements,
+        size_basis=findings.size_basis,
     )
+    if extras.identifiers:
+        row.identifiers = {column: findings.tag(keyword) for column, keyword in IDENTIFIERS.items()}
     outputs = {f"{name}_mask": Output(f"masks/{name}", ".png", to_png(mask)) for name, mask in findings.masks.items()}
     outputs["overlay"] = Output("overlays", ".jpg", findings.overlay())
+    if extras.crops:
+        for (column, folder), crop in zip(CROPS.items(), findings.crops(), strict=True):
+            outputs[column] = Output(folder, ".png", to_png(crop))
 
     makers = {"seg": findings.seg, "sr": findings.sr}
-    if capture:
+    if extras.captures:
         makers["capture"] = findings.capture
     for column, make in makers.items():
         try:

@@ -48,7 +48,7 @@ class Sighting:
 
 @dataclass
 class Receipt:
-    maker: str  # pleura's version and the model's digest
+    maker: str  # pleura's version, what was asked for, and the model's digest
     stamp: str
     row: Row
     place: str = ""

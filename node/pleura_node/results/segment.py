@@ -1,6 +1,7 @@
 """`pleura segment`: a folder of films to a results folder."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,7 @@ from pleura_node.imaging.film import UnusableFile
 from pleura_node.outputs import is_output
 from pleura_node.parallel import in_parallel
 from pleura_node.results.store import Store
-from pleura_node.results.table import Row
+from pleura_node.results.table import NO_EXTRAS, Extras, Row
 from pleura_shared.errors import PleuraError
 from pleura_shared.locks import exclusively, lock
 from pleura_shared.progress import say, track
@@ -37,7 +38,14 @@ class Shard:
         return crc32(file.encode(errors="surrogateescape")) % self.count == self.index
 
 
-def segment_folder(folder: Path, out: Path, model: Path | None = None, shard: str = "1/1") -> list[Row]:
+def segment_folder(
+    folder: Path,
+    out: Path,
+    model: Path | None = None,
+    shard: str = "1/1",
+    structures: str | Iterable[str] | None = None,
+    extras: Extras = NO_EXTRAS,
+) -> list[Row]:
     """Every file gets a row. One that cannot be segmented gets the reason, and the run goes on.
 
     Work that is already in `out` is kept. The table and the rows that are returned cover every shard that is there.
@@ -46,7 +54,7 @@ def segment_folder(folder: Path, out: Path, model: Path | None = None, shard: st
     files = [path.relative_to(folder).as_posix() for path in find_files(folder, skip=is_output)]
     if not files:
         raise PleuraError(f"{folder} holds no files.")
-    store = Store(out, model, folder)
+    store = Store(out, model, folder, structures, extras)
 
     def recall(file: str) -> Row | None:
         return store.recall(file, folder / file)

@@ -15,20 +15,31 @@ from pleura_node.results.contents import Output, describe
 from pleura_node.results.receipts import Receipt, Receipts, Sighting, checksum, file_checksum, skipped_name
 from pleura_node.results.replacing import clear
 from pleura_node.results.report import to_html
-from pleura_node.results.table import Row, to_csv
-from pleura_node.segmentation.film_result import Findings, model_digest, read_for
+from pleura_node.results.table import NO_EXTRAS, Extras, Row, to_csv
+from pleura_node.segmentation.film_result import Findings, read_for
 from pleura_node.segmentation.predictor import Predictor
 from pleura_shared import __version__
+from pleura_shared.errors import PleuraError
 
 
 class Store:
     """In each method, `file` is a film's name in the table, and `path` is where it lies now."""
 
-    def __init__(self, out: Path, model: Path | None, source: Path | None = None, *, captures: bool = False) -> None:
-        self.out, self._captures, self._opened = out, captures, time.time()
-        self._predictor, self._model = Predictor.load(model), model_digest(model)
-        self._model_name = model.name if model else "bundled weights"
-        self._maker = f"{__version__} {self._model}"
+    def __init__(
+        self,
+        out: Path,
+        model: Path | None,
+        source: Path | None = None,
+        structures: str | Iterable[str] | None = None,
+        extras: Extras = NO_EXTRAS,
+    ) -> None:
+        self.out, self._extras, self._opened = out, extras, time.time()
+        self._predictor = Predictor.load(model, structures)
+        if extras.crops and self._predictor.card.recipe:
+            raise PleuraError("A model that is TVGTANet alone cannot find the chest, so it makes no crops.")
+        self._model, self._model_name = self._predictor.digest, model.name if model else "bundled weights"
+        asked = [*self._predictor.structures, extras.identifiers, extras.crops]
+        self._maker = f"{__version__} {asked} {self._model}"
         self._receipts = Receipts(out / RECEIPTS)
         claim_folder(out, RESULTS_MARKER, RESULTS_CONTENTS, source)
 
@@ -55,8 +66,8 @@ class Store:
         """Replaces what a model made of this film before, and nothing else. Raises `UnusableFile`."""
         seen = Sighting.of(path)
         with while_processing():
-            findings = Findings(self._predictor, path, self._model)
-            row, outputs = describe(file, findings, capture=self._captures)
+            findings = Findings(self._predictor, path, in_full=self._extras.crops)
+            row, outputs = describe(file, findings, self._extras)
             content = file_checksum(path)
         if Sighting.of(path) != seen:  # it changed while it was read, so the next run must not recall it
             content = ""
@@ -85,7 +96,7 @@ class Store:
         """Writes the table and the report. `missing` counts the films that other shards have yet to do."""
         _note_repeated_uids(rows)
         card = self._predictor.card
-        write_output(self.out / "results.csv", to_csv(rows, card.structures), durable=True)
+        write_output(self.out / "results.csv", to_csv(rows, self._predictor.structures, self._extras), durable=True)
         page = to_html(rows, card, f"{self._model_name}, SHA-256 {self._model}", missing)
         write_output(self.out / "report.html", page, durable=True)
 

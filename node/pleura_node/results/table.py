@@ -6,6 +6,28 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pleura_node.segmentation.measurement import size_columns
+
+IDENTIFIERS = {
+    "accession_number": "AccessionNumber",
+    "study_instance_uid": "StudyInstanceUID",
+    "series_instance_uid": "SeriesInstanceUID",
+    "sop_instance_uid": "SOPInstanceUID",
+}
+CROPS = {"crop": "crops/chest", "masked_crop": "crops/lungs"}  # each column's folder
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a results folder holds only if it is asked to."""
+
+    identifiers: bool = False
+    crops: bool = False
+    captures: bool = False  # for a PACS, so not in the table
+
+
+NO_EXTRAS = Extras()
+
 
 @dataclass(slots=True)
 class Row:
@@ -20,6 +42,10 @@ class Row:
     outputs: dict[str, str] = field(default_factory=dict)  # paths in the results folder, by column
     image_uid: str = ""  # to find repeats; it is not in the table
     model: str = ""  # the SHA-256 of the file of the model that made it
+    expected_score: float | None = None  # the lungs' likely Jaccard index, from 0 to 100
+    measurements: dict[str, float] = field(default_factory=dict)  # by column
+    size_basis: str = ""
+    identifiers: dict[str, str] = field(default_factory=dict)  # by column, and only if they were asked for
 
 
 def tally(rows: list[Row]) -> str:
@@ -27,14 +53,37 @@ def tally(rows: list[Row]) -> str:
     return f"{counts['ok']} ok, {counts['review']} to review, {counts['skipped']} skipped"
 
 
-def to_csv(rows: list[Row], structures: tuple[str, ...]) -> bytes:
-    outputs = [*(f"{structure}_mask" for structure in structures), "seg", "sr", "overlay"]
-    writer = csv.writer(buffer := io.StringIO())
-    writer.writerow(["file", "status", "reason", "notes", "ctr", "view", *outputs, "model"])
-    for row in rows:
-        # A spreadsheet would run a name such as "=1+1" as a formula. With "./" it is text, and still the same path.
-        file = f"./{row.file}" if row.file.lstrip().startswith(tuple("=+-@")) else row.file
-        ctr = "" if row.ctr is None else f"{row.ctr:.3f}"
-        texts = [file, row.status, "; ".join(row.reasons), "; ".join(row.notes), ctr, row.view]
-        writer.writerow([*texts, *(row.outputs.get(column, "") for column in outputs), row.model])
+def to_csv(rows: list[Row], structures: tuple[str, ...], extras: Extras = NO_EXTRAS) -> bytes:
+    columns = ["file", "status", "reason", "notes", "ctr", "view"]
+    columns += [*(f"{structure}_mask" for structure in structures), "seg", "sr", "overlay", "model"]
+    columns += ["expected_score", *size_columns(structures), "size_basis"]
+    if extras.crops:
+        columns += CROPS
+    if extras.identifiers:
+        columns += IDENTIFIERS
+    writer = csv.DictWriter(buffer := io.StringIO(), columns, extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(map(_cells, rows))
     return buffer.getvalue().encode(errors="backslashreplace")
+
+
+def _cells(row: Row) -> dict[str, object]:
+    return {
+        **row.outputs,
+        **row.measurements,
+        **{column: _as_text(value, "'") for column, value in row.identifiers.items()},
+        "file": _as_text(row.file, "./"),  # which is still the same path
+        "status": row.status,
+        "reason": "; ".join(row.reasons),
+        "notes": "; ".join(row.notes),
+        "ctr": "" if row.ctr is None else f"{row.ctr:.3f}",
+        "view": row.view,
+        "model": row.model,
+        "expected_score": "" if row.expected_score is None else f"{row.expected_score:.1f}",
+        "size_basis": row.size_basis,
+    }
+
+
+def _as_text(cell: str, guard: str) -> str:
+    """A spreadsheet would run a cell such as "=1+1" as a formula."""
+    return guard + cell if cell.lstrip().startswith(tuple("=+-@")) else cell

@@ -1,5 +1,6 @@
-"""The cardiothoracic ratio, its millimetres, and the two sides of a paired structure. All masks here are upright."""
+"""The cardiothoracic ratio, sizes in millimetres, and the two sides of a paired structure. Masks here are upright."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from pleura_node.imaging.film import Film, Mask
 from pleura_node.imaging.header import number, numbers, text
+from pleura_shared.structures import Concept, structure
 
+RATIO_OF = ("lungs", "heart")
 _BELIEVABLE_WIDTH_MM = (120, 600)  # of a whole film, from a baby's to the largest detector's
 _MAX_MAGNIFICATION = 2.0
 _SPACING_ROUNDING = 0.005  # two tags that differ by less give one spacing
@@ -52,13 +55,49 @@ class PixelSize:
 
     spacing: Spacing  # as the header gives it
     width_mm: float  # of an upright pixel, on this basis
+    height_mm: float
     basis: Literal["detector", "corrected", "calibrated"]
 
 
 def measure(masks: dict[str, Mask]) -> Widths | None:
-    if not all(name in masks and masks[name].any() for name in ("lungs", "heart")):
+    if not all(name in masks and masks[name].any() for name in RATIO_OF):
         return None
     return Widths(Span.of(masks["heart"]), Span.of(masks["lungs"]))
+
+
+def size_columns(structures: Iterable[str]) -> list[str]:
+    """The names of all that `sizes` can give for these structures."""
+    columns = ["heart_width_mm", "chest_width_mm"]
+    for name in structures:
+        sides = structure(name).sides
+        columns += [column for side in sides for column in _side_columns(side)] if sides else [f"{name}_area_cm2"]
+    return list(dict.fromkeys(columns))
+
+
+def sizes(parts: dict[str, tuple[Mask, ...]], widths: Widths | None, pixel: PixelSize) -> dict[str, float]:
+    """`parts` has each structure's mask, or its right and left sides."""
+
+    def area_cm2(mask: Mask) -> float:
+        return np.count_nonzero(mask) * pixel.width_mm * pixel.height_mm / 100
+
+    found = {}
+    if widths:
+        found["heart_width_mm"] = widths.heart.width * pixel.width_mm
+        found["chest_width_mm"] = widths.chest.width * pixel.width_mm
+    for name, masks in parts.items():
+        if not (sides := structure(name).sides):
+            found.setdefault(f"{name}_area_cm2", area_cm2(masks[0]))  # a site's "left_lung" must not replace ours
+            continue
+        for side, mask in zip(sides, masks, strict=True):
+            _, _, columns, rows = cv2.boundingRect(mask.view(np.uint8))
+            figures = area_cm2(mask), columns * pixel.width_mm, rows * pixel.height_mm
+            found |= dict(zip(_side_columns(side), figures, strict=True))
+    return {column: round(float(figure), 1) for column, figure in found.items()}
+
+
+def _side_columns(side: Concept) -> list[str]:
+    name = side.meaning.lower().replace(" ", "_")
+    return [f"{name}_area_cm2", f"{name}_width_mm", f"{name}_height_mm"]
 
 
 def _midline(pair: Mask) -> int:
@@ -73,8 +112,8 @@ def _midline(pair: Mask) -> int:
 
 def right_and_left(pair: Mask) -> tuple[Mask, Mask]:
     """The patient's right is on the image's left. Sides that touch are cut at the midline."""
-    count, parts, sizes, centres = cv2.connectedComponentsWithStats(pair.view(np.uint8))
-    areas = sizes[1:, cv2.CC_STAT_AREA]
+    count, parts, statistics, centres = cv2.connectedComponentsWithStats(pair.view(np.uint8))
+    areas = statistics[1:, cv2.CC_STAT_AREA]
     large = 1 + np.flatnonzero(areas > _MIN_PART * areas.sum())
     if len(large) == 2:
         between = centres[large, 0].mean()
@@ -100,14 +139,14 @@ def pixel_size(film: Film) -> PixelSize | None:
     at_detector = _believable(film, numbers(film.header, "ImagerPixelSpacing"))
     if not (spacing := stated or at_detector):
         return None
-    width = _across(film, spacing)
+    width, height = _across(film, spacing), _across(film, spacing[::-1])
     differs = stated and at_detector and not np.allclose(stated, at_detector, rtol=_SPACING_ROUNDING)
     if stated and (differs or text(film.header, "PixelSpacingCalibrationType")):
-        return PixelSize(spacing, width, "calibrated")
+        return PixelSize(spacing, width, height, "calibrated")
     magnification = number(film.header, "EstimatedRadiographicMagnificationFactor") or 1
     if 1 < magnification <= _MAX_MAGNIFICATION:
-        return PixelSize(spacing, width / magnification, "corrected")
-    return PixelSize(spacing, width, "detector")
+        return PixelSize(spacing, width / magnification, height / magnification, "corrected")
+    return PixelSize(spacing, width, height, "detector")
 
 
 def _believable(film: Film, stated: list[float]) -> Spacing | None:

@@ -1,33 +1,43 @@
 """A model's masks for one film."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from pleura_node.imaging.film import GREY, Grey, resample
+from pleura_node.imaging.film import GREY, Film, Frame, Grey, Mask, resample
 from pleura_shared.device import best_device
+from pleura_shared.errors import PleuraError
+from pleura_shared.identity import digest
+from pleura_shared.model.card import STARTING_WEIGHTS, Card
 from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.file import Model
-from pleura_shared.model.networks import resize
+from pleura_shared.model.segmentation import SegmentationModule
+from pleura_shared.records import fold
+from pleura_shared.structures import structure
 
-_PARTS = {"lungs": 2, "heart": 1}  # other structures keep all of their parts
+if TYPE_CHECKING:
+    from pleura_node.tvgtanet.network import Branch
+
+ALL = "all"
 _SURE = 4.0  # a logit
-_ZOOMS = (0.9, 1.1)
+_ZOOMS = (1.0, 0.9, 1.1)
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One structure, upright on the networks' square."""
+    """One structure, on the networks' square."""
 
     logits: Grey
-    mask: NDArray[np.bool_]
+    mask: Mask
+    frame: Frame = field(default_factory=Frame)  # where that square lies on the upright film
+    agreement: float = 1.0  # the share of its area on which all zooms agree
 
     @cached_property
     def confidence(self) -> float:
@@ -38,63 +48,106 @@ class Prediction:
     @cached_property
     def tidied(self) -> Grey:
         """The logits, made to agree with the mask."""
-        forced = np.where(self.mask, _SURE, -_SURE)
-        return np.where((self.logits > 0) == self.mask, self.logits, forced).astype(np.float32)
+        forced = np.where(self.mask, np.float32(_SURE), np.float32(-_SURE))
+        return np.where((self.logits > 0) == self.mask, self.logits, forced)
 
-    def at_size(self, rows: int, columns: int) -> NDArray[np.bool_]:
-        """Enlarging the logits, not the mask, gives a smooth edge."""
-        return resample(self.tidied, rows, columns) > 0
+    def at_size(self, rows: int, columns: int) -> Mask:
+        """On the whole upright film. Enlarging the logits, not the mask, gives a smooth edge."""
+        mask = np.zeros((rows, columns), bool)
+        framed = self.frame.cut(mask)
+        np.greater(resample(self.tidied, *framed.shape), 0, out=framed)
+        return mask
+
+    def probabilities_at_size(self, rows: int, columns: int) -> Grey:
+        """On the whole upright film, and before any tidying. They are 0 outside the frame."""
+        plane = np.zeros((rows, columns), np.float32)
+        framed = self.frame.cut(plane)
+        framed[:] = torch.from_numpy(resample(self.logits, *framed.shape)).sigmoid().numpy()
+        return plane
 
 
-def tidy(structure: str, logits: Grey) -> Prediction:
+def tidy(name: str, logits: Grey) -> Mask:
     """Keeps as many parts as the structure has, the largest first, and fills their holes."""
     mask = logits > 0
-    if structure in _PARTS:
-        outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        largest = sorted(outlines, key=cv2.contourArea)[-_PARTS[structure] :]
-        mask = cv2.drawContours(np.zeros(mask.shape, np.uint8), largest, -1, (1,), cv2.FILLED) > 0
-    return Prediction(logits, mask)
+    if (parts := structure(name).parts) is None:
+        return mask
+    outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    largest = sorted(outlines, key=cv2.contourArea)[-parts:]
+    return cv2.drawContours(np.zeros(mask.shape, np.uint8), largest, -1, (1,), cv2.FILLED) > 0
+
+
+def choose_structures(card: Card, asked: str | Iterable[str] | None) -> tuple[str, ...]:
+    """From names, which may be joined by commas; or "all"; or None for the model's default."""
+    if asked is None:
+        return card.default_structures
+    names = {fold(name) for name in (asked.split(",") if isinstance(asked, str) else asked)} - {""}
+    if names == {ALL}:
+        return card.structures
+    lacking = ", ".join(sorted(names - set(map(fold, card.structures))))
+    if lacking or not names:
+        raise PleuraError(
+            f"The model has no structure {lacking!r}. Choose {ALL}, or from: {', '.join(card.structures)}."
+        )
+    return tuple(name for name in card.structures if fold(name) in names)
 
 
 class Predictor:
-    def __init__(self, model: Model) -> None:
-        self.card = model.card
-        self._logits: Callable[[Tensor], Tensor]
-        if model.card.recipe:
-            from pleura_node.tvgtanet.network import Branch  # only such a model needs the frozen networks
+    """`structures` are those that its user wants drawn, and `digest` is the SHA-256 of the model's file."""
 
-            self._logits = branch = Branch.restore(model)
-            self.input_format = branch.preset.input_format
-        else:
-            self.input_format = GREY
-            self._networks = [model.network_for(name).to(best_device()) for name in self.card.structures]
-            self._logits = self._compact_logits
+    def __init__(self, model: Model, structures: str | Iterable[str] | None = None, digest: str = "unsaved") -> None:
+        self.card, self.digest, self.input_format = model.card, digest, GREY
+        self.structures = choose_structures(model.card, structures)
+        self._model = model
+        self._branch: Branch | None = None
+        if model.card.recipe:
+            from pleura_node.tvgtanet import network  # only such a model needs the frozen networks
+
+            self._branch = network.Branch.restore(model)
+            self.input_format = self._branch.preset.input_format
 
     @classmethod
-    def load(cls, path: Path | None) -> "Predictor":
-        return cls(Model.load(path))
+    def load(cls, path: Path | None, structures: str | Iterable[str] | None = None) -> "Predictor":
+        return cls(Model.load(path), structures, digest((path or STARTING_WEIGHTS).read_bytes()))
 
-    def __call__(self, image: Grey) -> dict[str, Prediction]:
-        """`image` is a film's `small(self.input_format)`."""
-        return self._tidied(self._planes(image))
+    @cached_property
+    def module(self) -> SegmentationModule:
+        """Raises `PleuraError` for a model that is TVGTANet alone."""
+        return SegmentationModule(self._model, self.structures).to(best_device())
 
-    def refined(self, image: Grey, found: dict[str, Prediction]) -> dict[str, Prediction]:
-        """`found`, averaged with what is found from a little nearer and further. The heart's edge gains most."""
-        planes = np.stack([one.logits for one in found.values()])
-        for zoom in _ZOOMS:
-            move = cv2.getRotationMatrix2D(((SIDE - 1) / 2,) * 2, 0, zoom)
-            back = cv2.invertAffineTransform(move)
-            for total, plane in zip(planes, self._planes(cv2.warpAffine(image, move, (SIDE, SIDE))), strict=True):
-                total += cv2.warpAffine(plane, back, (SIDE, SIDE), borderMode=cv2.BORDER_REPLICATE)
-        return self._tidied(planes / (1 + len(_ZOOMS)))
+    def __call__(self, image: Grey, names: Sequence[str] | None = None) -> dict[str, Prediction]:
+        """From one look at a film's `small(self.input_format)`. Without `names`, all of the model's structures."""
+        names = names or self.card.structures
+        planes = self._logits(image[None], names)[0]
+        return {name: Prediction(plane, tidy(name, plane)) for name, plane in zip(names, planes, strict=True)}
+
+    def averaged(self, film: Film, names: Sequence[str]) -> dict[str, Prediction]:
+        """The mean of looks from a little nearer and further. The heart's edge gains most."""
+        image = film.small()
+        moves = [cv2.getRotationMatrix2D(((SIDE - 1) / 2,) * 2, 0, zoom) for zoom in _ZOOMS]
+        zoomed = self._logits(np.stack([cv2.warpAffine(image, move, (SIDE, SIDE)) for move in moves]), names)
+        found = {}
+        for index, name in enumerate(names):
+            planes = np.stack([_moved_back(plane, move) for plane, move in zip(zoomed[:, index], moves, strict=True)])
+            logits, inside = planes.mean(0), planes > 0
+            agreement = int(inside.all(0).sum()) / max(1, int(inside.any(0).sum()))
+            found[name] = Prediction(logits, tidy(name, logits), film.frame, agreement)
+        return found
 
     @torch.no_grad()
-    def _planes(self, image: NDArray) -> Grey:
-        return self._logits(torch.from_numpy(image).view(1, -1, *image.shape[-2:]).to(best_device())).cpu().numpy()
+    def _logits(self, images: NDArray, names: Sequence[str]) -> Grey:
+        """(images, names, side, side)."""
+        batch = torch.from_numpy(images).view(len(images), -1, *images.shape[-2:]).to(best_device())
+        if self._branch:
+            return self._branch(batch)[None, [self.card.structures.index(name) for name in names]].cpu().numpy()
+        return self.module.logits(batch, names).cpu().numpy()
 
-    def _tidied(self, planes: NDArray) -> dict[str, Prediction]:
-        return {name: tidy(name, plane) for name, plane in zip(self.card.structures, planes, strict=True)}
 
-    def _compact_logits(self, film: Tensor) -> Tensor:
-        logits = {network: network(film)[0] for network in set(self._networks)}
-        return resize(torch.stack([logits[network][i] for i, network in enumerate(self._networks)])[None], SIDE)[0]
+@cache
+def bundled_predictor() -> Predictor:
+    """It has seen no patient, so it can judge any film and any mask without leaking one into another."""
+    return Predictor.load(None)
+
+
+def _moved_back(plane: Grey, move: NDArray) -> Grey:
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return np.asarray(cv2.warpAffine(plane, move, (SIDE, SIDE), flags=flags, borderMode=cv2.BORDER_REPLICATE))
