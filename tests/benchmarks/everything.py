@@ -15,9 +15,10 @@ def main():
     places = ["--data", options.data, "--work", options.work]
     model = ["--model", options.work / f"{MAIN.name}-0.safetensors"]  # the first script trains it
     runs = [
+        ["starting_weights", "accuracy", "screening", "degradation", *places],
         ["accuracy", *places],
         *(["adaptation", part, *places, *model] for part in ("accuracy", "episodes", "speed")),
-        *(["segmenting", part, *places, *model] for part in ("quality", "orientation", "speed", "memory")),
+        *(["segmenting", part, *places, *model] for part in ("ratio", "orientation", "speed", "memory")),
         *(["federation", part, *places] for part in ("overhead", "scale")),
         ["private_step"],
         *([script, *places] for script in ("whole_job", "node_memory", "timings")),

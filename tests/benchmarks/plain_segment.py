@@ -19,8 +19,9 @@ from pydicom.sr.codedict import codes
 from skimage.segmentation import mark_boundaries
 
 from pleura_node.imaging.film import Film
-from pleura_node.segmentation.dicom_objects import measurement_report, source_header
-from pleura_node.segmentation.measurement import measure
+from pleura_node.imaging.identity import REQUIRED
+from pleura_node.segmentation.dicom_objects import DerivedObjects
+from pleura_node.segmentation.measurement import measure, pixel_size
 from pleura_shared.model.file import Model
 
 PREPARE = transforms.Compose([transforms.ScaleIntensity(), transforms.Resize((256, 256), mode="area")])
@@ -48,7 +49,7 @@ def segment(network, path, out):
     dataset = pydicom.dcmread(path)
     pixels = apply_voi_lut(apply_modality_lut(dataset.pixel_array, dataset), dataset).astype(np.float32)
     image = PREPARE((-pixels if dataset.PhotometricInterpretation == "MONOCHROME1" else pixels)[None])
-    logits = transforms.Resize((256, 256), mode="bilinear")(network(image[None])[0])
+    logits = transforms.Resize((256, 256), mode="bilinear")(network(image[None], [0, 1])[0])
     small = torch.cat([tidy((plane[None] > 0).float()) for tidy, plane in zip(TIDY, logits, strict=True)])
     lungs, heart = np.asarray(transforms.Resize(pixels.shape, mode="bilinear")(small) > 0.5)
     for name, mask in (("lungs", lungs), ("heart", heart)):
@@ -57,9 +58,12 @@ def segment(network, path, out):
     Image.fromarray((overlay * 255).astype(np.uint8)).resize((512, 512)).save(out / f"{path.stem}.jpg")
 
     film, widths = Film(pixels, header=dataset), measure({"lungs": lungs, "heart": heart})
-    source, right = source_header(film), np.arange(lungs.shape[1]) < np.flatnonzero(lungs.any(0)).mean()
-    write_seg(source, [lungs & right, lungs & ~right, heart], out / f"{path.stem}-seg.dcm")
-    measurement_report(film, source, widths, dataset.ImagerPixelSpacing[1], []).save_as(out / f"{path.stem}-sr.dcm")
+    right = np.arange(lungs.shape[1]) < np.flatnonzero(lungs.any(0)).mean()
+    for keyword in REQUIRED:  # highdicom reads them, even if they are empty
+        dataset.setdefault(keyword, "")
+    write_seg(dataset, [lungs & right, lungs & ~right, heart], out / f"{path.stem}-seg.dcm")
+    report = DerivedObjects(film, "plain", False).measurement_report(widths, pixel_size(film))
+    report.save_as(out / f"{path.stem}-sr.dcm")
     return path.stem, widths.ratio
 
 

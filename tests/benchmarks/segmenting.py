@@ -1,4 +1,4 @@
-"""`pleura segment` beside a plain script and beside decoding alone; its memory; and its quality control."""
+"""`pleura segment` beside a plain script and beside decoding alone; its memory; its ratio; and spoilt films."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from common import arguments, as_dicom, film_scores, fresh, linked, measured, pleura
+from common import arguments, as_dicom, fresh, linked, measured, pleura
 from PIL import Image
 
 PLAIN = Path(__file__).with_name("plain_segment.py")
@@ -48,19 +48,7 @@ def memory(options):
         print(f"{count} small films: {seconds:.0f} s, {peak:.3f} GB; {again:.1f} s when all are done", flush=True)
 
 
-def quality(options):
-    films = []
-    for site in ("wingspan", "wingspan-f", "openist", "shenzhen", "montgomery"):
-        labelled = options.data / "cxr" / site
-        pleura("segment", labelled / "images", "--out", out := fresh(options.work / "segmented"))
-        films += [(score, row["status"] == "ok") for row, score in film_scores(out, labelled, "lungs")]
-    scores, passed = np.array(films).T
-    for name, chosen in (
-        ("under 70", scores < 0.7),
-        ("from 70 to 90", abs(scores - 0.8) <= 0.1),
-        ("over 90", scores > 0.9),
-    ):
-        print(f"lung Jaccard {name}: {passed[chosen].sum():.0f} of {chosen.sum()} are ok", flush=True)
+def ratio(options):
     for model in ([], ["--model", options.model]) if options.model else ([],):
         command = [sys.executable, "-m", "pleura", "evaluate", options.data / "cxr" / "wingspan-f", "--json", *model]
         error = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["ctr_error"]
@@ -95,7 +83,7 @@ def orientation(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, memory, quality, orientation)}
+    parts = {part.__name__: part for part in (speed, memory, ratio, orientation)}
     parser = arguments(__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--films", type=int, default=500)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
-from pleura_node.imaging.film import Film
+from pleura_node.imaging.film import Film, Grey, Mask
 from pleura_node.segmentation.measurement import RATIO_OF, measure, right_and_left
 from pleura_node.segmentation.predictor import Prediction, Predictor
 from pleura_node.segmentation.screening import Screening
@@ -12,7 +13,8 @@ from pleura_shared.structures import structure
 
 # The lungs' Jaccard index, as a least-squares line through sound and degraded films.
 _INTERCEPT, _PER_CONFIDENCE, _PER_AGREEMENT = -61.0, 105.0, 54.0
-_MIN_EXPECTED_SCORE = 80.0
+_MIN_EXPECTED_SCORE = 81.0
+_BLANK, _MAX_BLANK_OUTLINE = 0.004, 0.1  # the range of grey round a pixel, and the share of an outline
 _MIN_SIDE = 0.35  # of the other side's area
 _BELIEVABLE_RATIO = (0.25, 0.85)
 
@@ -41,6 +43,8 @@ def judge(predictor: Predictor, screening: Screening) -> Verdict:
         about_ratio.insert(0, "it may not be a frontal chest")
     if score < _MIN_EXPECTED_SCORE:
         about_ratio.append("its expected score is low")
+    if _blank_share(film.small(), found["lungs"].mask) > _MAX_BLANK_OUTLINE:
+        about_ratio.append("the film is blank where the lungs' edge should be")
     others = [doubt for name, one in found.items() if name not in RATIO_OF for doubt in _doubts(name, one)]
     return Verdict(film, found, [*film.doubts, *about_ratio, *others], not about_ratio, score)
 
@@ -60,6 +64,13 @@ def _ratio_doubts(found: dict[str, Prediction]) -> list[str]:
     if widths and not _BELIEVABLE_RATIO[0] < widths.ratio < _BELIEVABLE_RATIO[1]:
         doubts.append("the heart has an unlikely width")
     return doubts
+
+
+def _blank_share(image: Grey, mask: Mask) -> float:
+    """How much of the outline has nothing under it. A network is as sure of a guess there as of what it sees."""
+    outline = cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8)) > 0
+    contrast = cv2.morphologyEx(image, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    return float((contrast[outline] < _BLANK * np.ptp(image)).mean()) if outline.any() else 0.0
 
 
 def _doubts(name: str, found: Prediction) -> list[str]:

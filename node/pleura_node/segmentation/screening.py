@@ -24,8 +24,8 @@ _AFTER = np.array([[_TURNS.index(first.then(turn)) for turn in _TURNS] for first
 # Log-odds. Real films are seldom turned, mirrored or negative, and half of the phantoms are.
 _FRONTAL, _SURELY_FRONTAL = 0.5, 3.0
 _SURELY_TURNED = _SURELY_NEGATIVE = 2.0
-_SURELY_MIRRORED, _MIRRORED_BY_ITS_TAG = 4.0, 2.0
-_PER_CONFIDENCE = 50.0  # what the segmenter's opinion of a mirror image is worth
+_SURELY_MIRRORED, _MIRRORED_BY_ITS_TAG, _PLAINLY_NOT_MIRRORED = 4.0, 2.0, -3.0
+_SECOND_OPINION = 12.0  # what the segmenter's opinion of a mirror image is worth
 
 _LUNG_WIDTH, _LUNG_HEIGHT, _LUNG_MIDDLE = 0.72, 0.68, 0.45  # as shares of a well-framed film
 _MIN_ASPECT = 0.85  # height over width, of a frame round lungs that are short of breath
@@ -152,10 +152,12 @@ def _turned(film: Film, turn: Orientation, *doubts: str) -> Film:
 
 def _mirror_odds(film: Film, first_opinion: float) -> float:
     """The segmenter has never seen a mirrored chest, so it is surer of the right way round. It is asked if in doubt."""
-    if first_opinion < 0:
+    if first_opinion < _PLAINLY_NOT_MIRRORED:
         return first_opinion
-    image, predictor = film.small(), bundled_predictor()
-    as_it_is, flipped = (
-        np.mean([found.confidence for found in predictor(one).values()]) for one in (image, _MIRROR.upright(image))
-    )
-    return first_opinion + _PER_CONFIDENCE * float(flipped - as_it_is)
+    image = film.small()
+    return first_opinion + _SECOND_OPINION * (_log_doubt(image) - _log_doubt(_MIRROR.upright(image)))
+
+
+def _log_doubt(image: Grey) -> float:
+    confidences = np.array([found.confidence for found in bundled_predictor()(image).values()])
+    return float(np.log(1 + 1e-6 - confidences).mean())
