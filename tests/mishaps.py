@@ -26,3 +26,10 @@ def faulty_decoder():
         return decode(dataset, detail)
 
     decoding.stored_values = stored_values
+
+
+def die_before_filing():
+    """`pleura review` has then stored a decision, and done nothing about it."""
+    from pleura_node.review.filing import Filing
+
+    Filing.file = lambda *_: os._exit(9)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import cv2
+import numpy as np
 from numpy.typing import NDArray
 
 from pleura_shared.errors import PleuraError
@@ -14,7 +15,11 @@ from pleura_shared.identity import digest
 
 RESULTS_MARKER, TRANSLATIONS_MARKER = ".pleura-results", ".pleura-translations"
 LISTENER_MARKER, RECEIPTS, EARLIER = ".listening", ".receipts", "earlier"
-RESULTS_CONTENTS = ["results.csv", "report.html", "masks", "seg", "sr", "overlays", "crops", EARLIER, RECEIPTS]
+REVIEWS, LISTING, TABLE_LOCK = ".reviews", ".listing.json", ".table.lock"
+RESULTS_CONTENTS = [
+    *("results.csv", "report.html", "masks", "seg", "sr", "overlays", "crops"),
+    *(EARLIER, RECEIPTS, REVIEWS, LISTING),
+]
 
 
 def is_results_folder(path: Path) -> bool:
@@ -74,3 +79,10 @@ def to_png(pixels: NDArray) -> bytes:
         return cv2.imencode(".png", pixels)[1].tobytes()
     unfiltered = [cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_NONE]
     return cv2.imencode(".png", pixels.view("u1") * 255, unfiltered)[1].tobytes()
+
+
+def from_png(content: bytes) -> NDArray[np.bool_]:
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_GRAYSCALE) if content else None
+    if pixels is None:
+        raise PleuraError("One of this film's masks is damaged. Delete it, and run `pleura segment` again.")
+    return pixels > 0

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from pleura.cli import coordinator, films, models, node
+from pleura.cli import coordinator, films, models, node, review
 from pleura.cli.options import group, show
 from pleura.lifeline import hold_lifeline
 from pleura_shared import __version__
@@ -23,6 +23,7 @@ app = group(
     "node check /data/chests",
 )
 app.add_typer(films.app)
+app.add_typer(review.app)
 app.add_typer(models.app)
 app.add_typer(coordinator.app, name="coordinator")
 app.add_typer(node.app, name="node")

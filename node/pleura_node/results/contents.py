@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from pleura_node.outputs import to_png
 from pleura_node.results.table import CROPS, IDENTIFIERS, Extras, Row
+from pleura_node.segmentation.delineation import Delineation
 from pleura_node.segmentation.dicom_objects import to_bytes
-from pleura_node.segmentation.film_result import Findings
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Output:
         return f"{self.folder}/{name}{self.suffix}"
 
 
-def describe(file: str, findings: Findings, extras: Extras) -> tuple[Row, dict[str, Output]]:
+def describe(file: str, findings: Delineation, extras: Extras) -> tuple[Row, dict[str, Output]]:
     """The outputs are by column. They have no name yet, so the row does not list them."""
     view = findings.tag("ViewPosition").upper()
     row = Row(

@@ -47,6 +47,14 @@ class Sighting:
 
 
 @dataclass
+class Unreviewed:
+    """The model's own work on a film that a person has reviewed, so that the review can be changed or taken back."""
+
+    row: Row
+    masks: dict[str, str]  # by structure: a PNG, in base 64
+
+
+@dataclass
 class Receipt:
     maker: str  # pleura's version, what was asked for, and the model's digest
     stamp: str
@@ -56,6 +64,8 @@ class Receipt:
     likeness: Likeness | None = None
     written: dict[str, str] = field(default_factory=dict)  # each output's checksum, by its path
     corrected: list[str] = field(default_factory=list)  # outputs that a person changed, and that are never replaced
+    reviewed: int = 0  # when the review that the outputs follow was saved
+    unreviewed: Unreviewed | None = None
 
     def has_size_of(self, seen: Sighting) -> bool:
         return self.stamp.split()[:1] == seen.stamp.split()[:1]
@@ -102,9 +112,15 @@ class Receipts:
             fields["row"] = Row(**{"model": fields["maker"].split()[-1], **fields["row"]})
             if fields.get("likeness"):
                 fields["likeness"] = Likeness(**fields["likeness"])
+            if own := fields.get("unreviewed"):
+                fields["unreviewed"] = Unreviewed(Row(**own["row"]), own["masks"])
             return Receipt(**fields)
         except (OSError, ValueError, LookupError, TypeError, AttributeError):  # the film is then done again
             return None
+
+    def of(self, row: Row) -> Receipt | None:
+        """That of a row with outputs, which are named after it."""
+        return self.read(Path(row.outputs["overlay"]).stem)
 
     def write(self, name: str, receipt: Receipt) -> None:
         write_output(self._path(name), json.dumps(asdict(receipt)).encode())

@@ -29,10 +29,15 @@ def clear(out: Path, earlier: Receipt | None, wanted: Iterable[str] = (), *, kee
         elif earlier and name in own and not as_written and _was_corrected(earlier, name, content):
             corrected.append(name)
         else:
-            aside = out / EARLIER / name
-            make_folders(aside.parent)
-            path.replace(aside.with_stem(f"{aside.stem}-{digest(content)[:8]}"))
+            set_aside(out, name)
     return corrected
+
+
+def set_aside(root: Path, name: str, folder: str = EARLIER) -> None:
+    """Moves a file into `folder`, under a name that only the same content could have."""
+    path, aside = root / name, root / folder / name
+    make_folders(aside.parent)
+    path.replace(aside.with_stem(f"{aside.stem}-{digest(path.read_bytes())[:8]}"))
 
 
 def _is_inside(name: str) -> bool:

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from pleura_node.imaging.discovery import find_files
 from pleura_node.imaging.film import UnusableFile
-from pleura_node.outputs import is_output
+from pleura_node.outputs import TABLE_LOCK, is_output
 from pleura_node.parallel import in_parallel
 from pleura_node.results.store import Store
 from pleura_node.results.table import NO_EXTRAS, Extras, Row
@@ -68,13 +68,13 @@ def segment_folder(
     with exclusively(out / f".{part.index}-of-{part.count}.lock", f"Another `pleura segment` is writing to {out}."):
         known = {file: recall(file) for file in files if file in part}
         # A skipped file is tried again, for it may have been a network drive that failed.
-        due = [file for file, row in known.items() if row is None or row.status == "skipped"]
+        due = [file for file, row in known.items() if row is None or not row.outputs]
         if done := len(known) - len(due):
             say(f"{done} of {len(known)} files were done already.")
         for made in track(in_parallel(segment, due), "Segmenting", len(known), done):
             known[made.file] = made
 
-        with lock(out / ".table.lock"):  # so that the last shard to finish is the last to write
+        with lock(out / TABLE_LOCK):  # so that the last shard to finish is the last to write
             rows = [row for file in files if (row := known.get(file) or recall(file))]
             missing = len(files) - len(rows)
             store.publish(rows, missing)

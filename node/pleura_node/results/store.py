@@ -1,7 +1,6 @@
 """A results folder. Each film has a receipt, so that work survives a kill, can be shared, and is never lost."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,12 +9,16 @@ from pathlib import Path
 from pleura_node.imaging.faults import PassingFault, while_processing
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.imaging.likeness import Likeness
-from pleura_node.outputs import RECEIPTS, RESULTS_CONTENTS, RESULTS_MARKER, claim_folder, write_output
-from pleura_node.results.contents import Output, describe
-from pleura_node.results.receipts import Receipt, Receipts, Sighting, checksum, file_checksum, skipped_name
+from pleura_node.outputs import RECEIPTS, RESULTS_CONTENTS, RESULTS_MARKER, REVIEWS, claim_folder
+from pleura_node.results.contents import describe
+from pleura_node.results.following import follow, read_as_shown
+from pleura_node.results.listing import Listing
+from pleura_node.results.receipts import Receipt, Receipts, Sighting, file_checksum, skipped_name
 from pleura_node.results.replacing import clear
-from pleura_node.results.report import to_html
-from pleura_node.results.table import NO_EXTRAS, Extras, Row, to_csv
+from pleura_node.results.report import Heading
+from pleura_node.results.reviews import Reviews
+from pleura_node.results.saving import is_complete, save
+from pleura_node.results.table import NO_EXTRAS, Extras, Row
 from pleura_node.segmentation.film_result import Findings, read_for
 from pleura_node.segmentation.predictor import Predictor
 from pleura_shared import __version__
@@ -42,6 +45,7 @@ class Store:
         self._maker = f"{__version__} {asked} {self._model}"
         self._receipts = Receipts(out / RECEIPTS)
         claim_folder(out, RESULTS_MARKER, RESULTS_CONTENTS, source)
+        self._source, self._reviews = source, Reviews(out / REVIEWS)
 
     def recall(self, file: str, path: Path) -> Row | None:
         """The file's row, if this model has dealt with it as it is now, and its outputs are still here."""
@@ -63,7 +67,7 @@ class Store:
         return next((one.row for one in receipts if one.likeness and one.likeness.matches(likeness)), None)
 
     def segment(self, file: str, path: Path) -> Row:
-        """Replaces what a model made of this film before, and nothing else. Raises `UnusableFile`."""
+        """Replaces what a model made of this film before, and keeps what a person did. Raises `UnusableFile`."""
         seen = Sighting.of(path)
         with while_processing():
             findings = Findings(self._predictor, path, in_full=self._extras.crops)
@@ -71,8 +75,13 @@ class Store:
             content = file_checksum(path)
         if Sighting.of(path) != seen:  # it changed while it was read, so the next run must not recall it
             content = ""
-        self._save(Receipt(self._maker, seen.stamp, row, seen.place, content, findings.likeness), outputs)
-        return row
+        receipt = Receipt(self._maker, seen.stamp, row, seen.place, content, findings.likeness)
+        save(self.out, receipt, outputs)
+        if review := self._reviews.read(receipt):
+            with while_processing():
+                _, film = read_as_shown(path, self._predictor.input_format)
+                receipt = follow(self.out, receipt, review, film, self._extras)
+        return receipt.row
 
     def skip(self, file: str, path: Path, reason: UnusableFile) -> Row:
         """What was made of a film that is now refused is set aside, lest its SEG be taken for a current one."""
@@ -94,11 +103,14 @@ class Store:
 
     def publish(self, rows: list[Row], missing: int = 0) -> None:
         """Writes the table and the report. `missing` counts the films that other shards have yet to do."""
-        _note_repeated_uids(rows)
-        card = self._predictor.card
-        write_output(self.out / "results.csv", to_csv(rows, self._predictor.structures, self._extras), durable=True)
-        page = to_html(rows, card, f"{self._model_name}, SHA-256 {self._model}", missing)
-        write_output(self.out / "report.html", page, durable=True)
+        predictor, card = self._predictor, self._predictor.card
+        model = " ".join([f"Model: {self._model_name}, SHA-256 {self._model} ({card.kind}).", *card.origin])
+        heading = Heading([model, *card.privacy_statement()], missing)
+        source = str(self._source.resolve()) if self._source else None
+        listing = Listing(
+            rows, list(predictor.structures), self._extras, heading, source, predictor.input_format.colour
+        )
+        listing.publish(self.out)
 
     def sweep(self, *others: Path) -> None:
         """Removes what a killed run had half written."""
@@ -125,46 +137,15 @@ class Store:
     def _recall_offline(self, file: str, seen: Sighting) -> Row | None:
         """Any model's row is better than none, as long as it is plain which film this was."""
         receipts = [one for one in self._receipts.films(file).values() if one.place in (seen.place, "")]
-        if len(receipts) != 1 or not self._is_complete(receipts[0]):
+        if len(receipts) != 1 or not is_complete(self.out, receipts[0]):
             return None
         row = receipts[0].row
         row.notes.append("the film is out of reach, so these are its earlier results")
         return row
 
     def _current(self, file: str) -> dict[str, Receipt]:
-        films = self._receipts.films(file)
-        return {name: one for name, one in films.items() if one.maker == self._maker and self._is_complete(one)}
+        return {name: one for name, one in self._receipts.films(file).items() if self._is_current(one)}
 
-    def _is_complete(self, receipt: Receipt) -> bool:
-        try:  # after a power cut, a file that had not reached the disk is empty
-            return all((self.out / path).stat().st_size for path in receipt.row.outputs.values())
-        except OSError:
-            return False
-
-    def _save(self, receipt: Receipt, outputs: dict[str, Output]) -> None:
-        """The receipt goes between the old outputs and the new, so a kill leaves no file that it does not explain."""
-        row = receipt.row
-        name, earlier = self._receipts.name_for(receipt)
-        row.outputs = {column: output.path(name) for column, output in outputs.items()}
-        receipt.corrected = clear(self.out, earlier, row.outputs.values())
-        if kept := [column for column, path in row.outputs.items() if path in receipt.corrected]:
-            row.notes.append(f"corrected by hand, and kept: {', '.join(kept)} (the rest is the model's own)")
-
-        files = {row.outputs[column]: output.content for column, output in outputs.items() if column not in kept}
-        receipt.written = {path: checksum(content) for path, content in files.items()}
-        self._receipts.write(name, receipt)
-        for path, content in files.items():
-            write_output(self.out / path, content)
-        self.forget_skip(row.file)
-
-
-def _note_repeated_uids(rows: list[Row]) -> None:
-    by_uid = defaultdict(list)
-    for row in rows:
-        if row.image_uid:
-            by_uid[row.image_uid].append(row)
-    for first, *others in by_uid.values():
-        if others:
-            first.notes.append(f"duplicate: {others[0].file} has the same SOPInstanceUID")
-        for row in others:
-            row.notes.append(f"duplicate: {first.file} has the same SOPInstanceUID")
+    def _is_current(self, receipt: Receipt) -> bool:
+        follows_its_review = receipt.reviewed == self._reviews.saved(receipt)
+        return receipt.maker == self._maker and follows_its_review and is_complete(self.out, receipt)

@@ -46,6 +46,12 @@ class Row:
     measurements: dict[str, float] = field(default_factory=dict)  # by column
     size_basis: str = ""
     identifiers: dict[str, str] = field(default_factory=dict)  # by column, and only if they were asked for
+    reviewed: str = ""  # what a person did, such as "lungs corrected; heart accepted", or "rejected"
+
+    @property
+    def masks(self) -> dict[str, str]:
+        """Their paths, by structure."""
+        return {column.removesuffix("_mask"): path for column, path in self.outputs.items() if column.endswith("_mask")}
 
 
 def tally(rows: list[Row]) -> str:
@@ -56,7 +62,7 @@ def tally(rows: list[Row]) -> str:
 def to_csv(rows: list[Row], structures: tuple[str, ...], extras: Extras = NO_EXTRAS) -> bytes:
     columns = ["file", "status", "reason", "notes", "ctr", "view"]
     columns += [*(f"{structure}_mask" for structure in structures), "seg", "sr", "overlay", "model"]
-    columns += ["expected_score", *size_columns(structures), "size_basis"]
+    columns += ["expected_score", *size_columns(structures), "size_basis", "reviewed"]
     if extras.crops:
         columns += CROPS
     if extras.identifiers:
@@ -81,6 +87,7 @@ def _cells(row: Row) -> dict[str, object]:
         "model": row.model,
         "expected_score": "" if row.expected_score is None else f"{row.expected_score:.1f}",
         "size_basis": row.size_basis,
+        "reviewed": row.reviewed,
     }
 
 

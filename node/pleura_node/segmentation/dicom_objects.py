@@ -2,9 +2,10 @@
 
 import io
 import re
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import highdicom as hd
 import numpy as np
@@ -16,7 +17,7 @@ from pydicom.valuerep import format_number_as_ds
 from pleura_node.imaging.film import Film, Mask
 from pleura_node.imaging.header import MANUFACTURER, OVERLAY_IMAGE_TYPE, RADIOGRAPH_CLASSES, numbers, text, values
 from pleura_node.imaging.identity import REQUIRED, UIDS, UTF_8, copy_identity
-from pleura_node.segmentation.measurement import PixelSize, Span, Widths
+from pleura_node.segmentation.measurement import RATIO_OF, PixelSize, Span, Widths
 from pleura_node.segmentation.overlay import Picture
 from pleura_shared import __version__
 from pleura_shared.model.card import DISCLAIMER
@@ -34,6 +35,10 @@ _METHODS = {
 _DEVICE_UID = uid.generate_uid(entropy_srcs=["pleura"])
 _NOMINAL_PLANE = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0]  # what viewers assume of an image that has none
 _SEG_SERIES, _SR_SERIES, _CAPTURE_SERIES = 9001, 9002, 9003
+_BY_A_PERSON = Code("BY_A_PERSON", PRIVATE_SCHEME, "Work of a person")
+
+Involvement = Literal["accepted", "corrected", "drawn"]  # what a person did to a mask
+_ALGORITHM_TYPES = {None: "AUTOMATIC", "accepted": "SEMIAUTOMATIC", "corrected": "SEMIAUTOMATIC", "drawn": "MANUAL"}
 
 
 @dataclass(frozen=True)
@@ -42,15 +47,16 @@ class Segment:
     code: Concept
     colour: tuple[int, int, int]
     mask: Mask  # upright
+    by_person: Involvement | None = None
 
 
 class DerivedObjects:
     """Each joins the film's study as a series of its own. `model` is the digest of the model's file."""
 
-    def __init__(self, film: Film, model: str, needs_review: bool) -> None:
+    def __init__(self, film: Film, model: str, needs_review: bool, by_person: Mapping[str, Involvement]) -> None:
         assert film.header is not None
         self._film, self._header = film, film.header
-        self._model, self._needs_review = model, needs_review
+        self._model, self._needs_review, self._by_person = model, needs_review, by_person
         self._source = _stand_in(film.header)
         self._source.Rows, self._source.Columns = film.stored_shape
 
@@ -88,13 +94,16 @@ class DerivedObjects:
         sr = hd.sr
         if self._needs_review:
             status = Code("REVIEW", PRIVATE_SCHEME, "Needs review")
+        elif self._by_person:
+            status = Code("CHECKED", PRIVATE_SCHEME, "Checked by a person")
         else:
             status = Code("OK", PRIVATE_SCHEME, "Passed automatic checks")
+        verdict = sr.QualitativeEvaluation(Code("QC", PRIVATE_SCHEME, "Quality control"), status)
         group = sr.MeasurementsAndQualitativeEvaluations(
             sr.TrackingIdentifier(hd.UID(), _RATIO.meaning),
             method=_METHODS[pixel.basis] if widths and pixel else None,
             measurements=self._measurements(widths, pixel) if widths else None,
-            qualitative_evaluations=[sr.QualitativeEvaluation(Code("QC", PRIVATE_SCHEME, "Quality control"), status)],
+            qualitative_evaluations=[verdict, *self._persons_work()],
             source_images=[sr.SourceImageForMeasurementGroup.from_source_image(self._source)],
         )
         device = sr.DeviceObserverIdentifyingAttributes(_DEVICE_UID, MANUFACTURER)
@@ -139,8 +148,16 @@ class DerivedObjects:
             measurements.append(hd.sr.Measurement(name, width, unit, referenced_coordinates=[line]))
         return measurements
 
+    def _persons_work(self) -> list[hd.sr.QualitativeEvaluation]:
+        """On the masks that are measured. The SEG tells of the others."""
+        done = [(name, self._by_person[name]) for name in RATIO_OF if name in self._by_person]
+        codes = [Code(f"{name}_{how}".upper(), PRIVATE_SCHEME, f"{name} {how}".capitalize()) for name, how in done]
+        return [hd.sr.QualitativeEvaluation(_BY_A_PERSON, code) for code in codes]
+
     def _new_series(self, number: int) -> dict[str, Any]:
-        title = "pleura, NEEDS REVIEW" if self._needs_review else "pleura"
+        title = "pleura and a person" if self._by_person else "pleura"
+        if self._needs_review:
+            title = "pleura, NEEDS REVIEW"
         return {
             "series_instance_uid": hd.UID(),
             "series_number": number,
@@ -189,10 +206,12 @@ def _describe(number: int, segment: Segment, algorithm: hd.AlgorithmIdentificati
         segment.label,
         _ANATOMY,
         Code(*segment.code),
-        "AUTOMATIC",
-        algorithm,
+        _ALGORITHM_TYPES[segment.by_person],
+        None if segment.by_person == "drawn" else algorithm,
         display_color=hd.color.CIELabColor.from_rgb(*segment.colour),
     )
+    if segment.by_person:
+        description.SegmentDescription = f"{segment.by_person.capitalize()} by a person"
     if not segment.label.isascii():  # the film's character set may lack its letters (PS3.5 7.5.3)
         description.SpecificCharacterSet = UTF_8
     return description

@@ -1,12 +1,14 @@
 """A picture of a film with its masks' outlines, for the report and for a PACS."""
 
+from collections.abc import Mapping
+from typing import Protocol
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from pleura_node.imaging.film import Grey, resample
+from pleura_node.imaging.film import Grey, Mask, resample
 from pleura_node.segmentation.measurement import Widths
-from pleura_node.segmentation.predictor import Prediction
 from pleura_shared.structures import structure
 
 LONGER_SIDE, CAPTURE_SIDE = 512, 1024
@@ -16,15 +18,20 @@ _FONT, _LINE_HEIGHT, _MARGIN = cv2.FONT_HERSHEY_SIMPLEX, 30, 10
 Picture = NDArray[np.uint8]  # (rows, columns, 3), RGB
 
 
+class Shape(Protocol):
+    def at_size(self, rows: int, columns: int) -> Mask:
+        """Its mask on the whole upright film."""
+
+
 def draw_overlay(
-    grey: Grey, predictions: dict[str, Prediction], widths: Widths | None, longer_side: int = LONGER_SIDE
+    grey: Grey, shapes: Mapping[str, Shape], widths: Widths | None, longer_side: int = LONGER_SIDE
 ) -> Picture:
     """Upright."""
     scale = longer_side / max(grey.shape)
     rows, columns = (max(1, round(side * scale)) for side in grey.shape)
     picture = cv2.cvtColor((resample(grey, rows, columns) * 255).astype(np.uint8), cv2.COLOR_GRAY2RGB)
-    for name, prediction in predictions.items():
-        mask = prediction.at_size(rows, columns).view(np.uint8)
+    for name, shape in shapes.items():
+        mask = shape.at_size(rows, columns).view(np.uint8)
         outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)
         cv2.drawContours(picture, outlines, -1, structure(name).colour, 2, cv2.LINE_AA)
     for span in (widths.heart, widths.chest) if widths else ():

@@ -1,0 +1,1 @@
+"""`pleura review`: reading results in a browser, and correcting them into labels."""
