@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pleura_node.datasets import fit
 from pleura_node.datasets.errors import BadLabel
+from pleura_node.datasets.fit import check_masks
 from pleura_node.imaging.film import Film, resample
 from pleura_node.imaging.reader import read_film
+from pleura_node.segmentation.screening import screen
+from pleura_shared.model.dimensions import SIDE
 
 SPOILT = {
     "left-right": np.fliplr,
@@ -29,33 +31,23 @@ ODD_FILMS = {  # each with its sound mask
 }
 
 
-class Remembering:
-    """The bundled predictor, which works out each view of the present film once."""
-
-    def __init__(self, predictor):
-        self.predictor, self.input_format, self.seen = predictor, predictor.input_format, {}
-
-    def __call__(self, image):
-        if (key := image.tobytes()) not in self.seen:
-            self.seen[key] = self.predictor(image)
-        return self.seen[key]
-
-
-def is_refused(structure, grey, mask):
+def is_refused(structure, screening, mask):
     try:
-        fit.check_masks(Film(np.ascontiguousarray(grey)), {structure: np.ascontiguousarray(mask)})
+        check_masks(screening, {structure: np.ascontiguousarray(mask)})
     except BadLabel:
         return True
     return False
 
 
 def trials(structure, grey, mask, thorough):
-    yield "sound", is_refused(structure, grey, mask)
+    screening = screen(Film(grey))
+    yield "sound", is_refused(structure, screening, mask)
     if thorough:
         for name, change in ODD_FILMS.items():
-            yield name, is_refused(structure, *change(grey, mask))
+            odd, its_mask = change(grey, mask)
+            yield name, is_refused(structure, screen(Film(np.ascontiguousarray(odd))), its_mask)
         for name, spoil in SPOILT.items():
-            yield name, is_refused(structure, grey, spoil(mask))
+            yield name, is_refused(structure, screening, spoil(mask))
 
 
 def main():
@@ -64,19 +56,15 @@ def main():
     parser.add_argument("--spoil", type=int, default=25, help="films of each set whose masks are spoilt too")
     parser.add_argument("--half", type=int, choices=(0, 1), help="only every other film; the check was set on half 0")
     options = parser.parse_args()
-    predictor = Remembering(fit._bundled())
-    fit._bundled = lambda: predictor
-    side = predictor.input_format.side
 
     tried, refused = defaultdict(Counter), defaultdict(Counter)
     for site in sorted(path.parent for path in (options.data / "cxr").glob("*/images")):
         films = sorted((site / "images").iterdir())
         for place, path in enumerate(films if options.half is None else films[options.half :: 2]):
-            predictor.seen.clear()
             grey = read_film(path).small()
             for file in site.glob(f"*/{path.stem}.png"):
                 structure = file.parent.name
-                mask = resample(np.asarray(Image.open(file).convert("L")), side, side) > 127
+                mask = resample(np.asarray(Image.open(file).convert("L")), SIDE, SIDE) > 127
                 for trial, verdict in trials(structure, grey, mask, place < options.spoil):
                     for row in (f"{site.name} {structure}", "all"):
                         tried[row][trial] += 1

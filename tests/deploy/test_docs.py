@@ -27,6 +27,7 @@ ORDER = {
     "coordinator revoke": [],
     "simulate": ["--rounds=1"],
     "inspect": [],
+    "export": [],
     "download": [],
     "adapt": [],
     "evaluate": [],
