@@ -28,6 +28,7 @@ from pleura_node.datasets.pairs import LabelledPairs
 from pleura_node.datasets.pixels import to_mask
 from pleura_node.evaluation import episodes
 from pleura_node.imaging.film import GREY, InputFormat
+from pleura_node.segmentation.predictor import bundled_predictor
 from pleura_shared.errors import PleuraError
 from support import overlap, phantom, radiograph, save
 
@@ -378,7 +379,7 @@ def test_a_picture_that_is_no_chest_is_not_judged_as_one():
 
 
 def test_the_check_leaves_the_callers_generator_alone():
-    fit._bundled.cache_clear()
+    bundled_predictor.cache_clear()
     state = torch.get_rng_state()
     read_pair(FILM, {"lungs": LUNGS})
     assert torch.equal(torch.get_rng_state(), state)

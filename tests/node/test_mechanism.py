@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pleura.phantom_sites import PhantomSite
+from pleura_node.datasets import labelled_film
 from pleura_node.datasets.cohort import load_cohort
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.privacy import mechanism, randomness
 from pleura_node.privacy.mechanism import CLIPPING_BOUND, GRID_STEPS, noised_count, noised_sum, private_step
+from pleura_node.segmentation.screening import Screening
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared.model.file import Model
@@ -61,6 +63,8 @@ def test_one_patient_moves_the_sum_by_at_most_the_bound(tmp_path_factory, films,
 
     with pytest.MonkeyPatch.context() as patch:
         fix_the_dice(patch, seed)
+        patch.setattr(Screening, "is_frontal", True)  # the bound must hold for what screening would keep out, too
+        patch.setattr(labelled_film, "check_masks", lambda *_: None)
         cohorts = [
             load_cohort(LabelledFolder(folder), scratch / f"{folder.name}.cache") for folder in (without, within)
         ]
