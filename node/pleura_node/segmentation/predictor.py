@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from pleura_node.imaging.film import GREY, Film, Frame, Grey, Mask, resample
+from pleura_node.training.teacher import zoomed_logits
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import digest
 from pleura_shared.model.card import STARTING_WEIGHTS, Card
-from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.file import Model
 from pleura_shared.model.segmentation import SegmentationModule
 from pleura_shared.records import fold
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 ALL = "all"
 _SURE = 4.0  # a logit
-_ZOOMS = (1.0, 0.9, 1.1)
 
 
 @dataclass(frozen=True)
@@ -122,12 +121,9 @@ class Predictor:
 
     def averaged(self, film: Film, names: Sequence[str]) -> dict[str, Prediction]:
         """The mean of looks from a little nearer and further. The heart's edge gains most."""
-        image = film.small()
-        moves = [cv2.getRotationMatrix2D(((SIDE - 1) / 2,) * 2, 0, zoom) for zoom in _ZOOMS]
-        zoomed = self._logits(np.stack([cv2.warpAffine(image, move, (SIDE, SIDE)) for move in moves]), names)
+        zoomed = zoomed_logits(lambda views: self._logits(views, names), film.small())
         found = {}
-        for index, name in enumerate(names):
-            planes = np.stack([_moved_back(plane, move) for plane, move in zip(zoomed[:, index], moves, strict=True)])
+        for name, planes in zip(names, zoomed.swapaxes(0, 1), strict=True):
             logits, inside = planes.mean(0), planes > 0
             agreement = int(inside.all(0).sum()) / max(1, int(inside.any(0).sum()))
             found[name] = Prediction(logits, tidy(name, logits), film.frame, agreement)
@@ -146,8 +142,3 @@ class Predictor:
 def bundled_predictor() -> Predictor:
     """It has seen no patient, so it can judge any film and any mask without leaking one into another."""
     return Predictor.load(None)
-
-
-def _moved_back(plane: Grey, move: NDArray) -> Grey:
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return np.asarray(cv2.warpAffine(plane, move, (SIDE, SIDE), flags=flags, borderMode=cv2.BORDER_REPLICATE))
