@@ -21,7 +21,6 @@ from pleura_node.federation.home import NodeHome
 from pleura_shared.model import weights
 from pleura_shared.model.card import read_card
 from pleura_shared.model.file import Model
-from pleura_shared.protocol.messages import Update
 from support import is_open, pleura, wait_for
 
 SITES = ["east", "north", "south"]
@@ -38,7 +37,7 @@ def assert_nothing_lost(federation, folder):
         home = NodeHome(federation.homes / site)
         with home.ledger().transaction() as tx:
             run = tx.account.runs[state.plan.run]
-            steps[site] = [Update.model_validate_json(tx.kept_update(run.updates[n])) for n in sorted(run.updates)]
+            steps[site] = [tx.kept_update(run.updates[n]) for n in sorted(run.updates)]
             events = [one.what for one in tx.entries]
         assert sum(one.event == "trained" and one.run == state.plan.run for one in events) == state.plan.rounds
         assert not [one for one in events if one.event == "recovered" or getattr(one, "kind", "") == "update"]

@@ -9,6 +9,7 @@ import threading
 from contextlib import closing
 from types import SimpleNamespace
 
+import msgpack
 import numpy as np
 import pydicom
 import pytest
@@ -150,7 +151,7 @@ def test_a_whole_runs_traffic_holds_only_the_allowed_fields(mock):
                 assert set(record) == {"body", "signature"}
                 replies.append(record["body"])
 
-    parsed = [json.loads(reply) for reply in replies]
+    parsed = [msgpack.unpackb(reply) for reply in replies]
     assert [reply["kind"] for reply in parsed[:6]] == ["acceptance", "refusal", *["update"] * 3, "receipt"]
     assert all(set(reply) == ALLOWED_FIELDS[reply["kind"]] for reply in parsed)
     logged = [entry.what.sha256 for entry in admin.verified_log(mock.home).entries if entry.what.event == "sent"]
@@ -193,7 +194,7 @@ def changed(plan, **fields):
         (lambda: round_of(plan_of(), weights=b"\0" * 8), Code.MALFORMED),
         (lambda: round_of(plan_of(), weights=b"\xff" * len(round_of(plan_of()).weights)), Code.MALFORMED),
         (lambda: SeedRequest(plan=plan_of(), number=1, peers={}, box=b""), Code.MALFORMED),
-        (lambda: SimpleNamespace(model_dump_json=lambda: '{"kind": "code", "run": "print(1)"}'), Code.MALFORMED),
+        (lambda: SimpleNamespace(model_dump=lambda: {"kind": "code", "run": "print(1)"}), Code.MALFORMED),
     ],
 )
 def test_a_bad_instruction_gains_and_costs_nothing(mock, instruction, code):

@@ -20,6 +20,7 @@ from pleura_node.privacy.ledger import Ledger, LedgerError, Transaction
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
+from pleura_shared.protocol import wire
 from pleura_shared.protocol.accounting import epsilon_of
 from pleura_shared.protocol.messages import REPLY, Charge, Code, Offer, Refusal
 from support import plan_of, round_of
@@ -35,7 +36,7 @@ def home(tmp_path):
 def ask(home, instruction, patients=(), **options):
     """Each call is a freshly started node."""
     node = Boundary(NodeHome(home), NodeHome(home).ledger(), patients, None, **options)
-    return REPLY.validate_json(node.answer(instruction.model_dump_json().encode()))
+    return wire.decode(REPLY, node.answer(wire.encode(instruction)))
 
 
 def spent(home):
@@ -138,7 +139,7 @@ def test_a_reply_is_recorded_only_after_its_slot_has_ended(home):
         sent_by_then.append(admin.status(home)["runs"][0]["rounds_sent"])
 
     Boundary(NodeHome(home), NodeHome(home).ledger(), [], SimpleNamespace(slot=slot)).answer(
-        round_of(plan_of()).model_dump_json().encode()
+        wire.encode(round_of(plan_of()))
     )
     assert (sent_by_then, admin.status(home)["runs"][0]["rounds_sent"]) == ([0], 1)
 
@@ -256,6 +257,7 @@ SPENDER = """
 import pathlib, secrets, sys
 from pleura_node.privacy.events import Charged, Trained
 from pleura_node.privacy.ledger import Ledger
+from pleura_shared.protocol import wire
 from pleura_shared.protocol.messages import Plan, Update
 
 ledger = Ledger(pathlib.Path(sys.argv[1]))

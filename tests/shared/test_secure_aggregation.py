@@ -8,6 +8,7 @@ from scipy import stats
 
 from pleura_shared.model.dimensions import MAX_WIDTH, Dimensions
 from pleura_shared.model.networks import CoDAFew
+from pleura_shared.protocol import wire
 from pleura_shared.protocol.messages import MAX_BODY_BYTES, PaddedUpdate
 from pleura_shared.protocol.secure_aggregation import WORD, Pads, unpad
 
@@ -57,7 +58,7 @@ def test_a_padded_update_of_the_largest_network_fits_in_a_request():
     words = bytes(8 * sum(weight.numel() for weight in network.parameters()))
     boxes = {f"{site:063}": bytes(48) for site in range(1024)}
     update = PaddedUpdate(run=RUN, number=1, noised_patients=10, weights=words, boxes=boxes)
-    assert len(update.model_dump_json()) < 0.99 * MAX_BODY_BYTES
+    assert len(wire.encode(update)) < 0.99 * MAX_BODY_BYTES
 
 
 def test_keys_and_streams_are_not_used_again_but_survive_a_restart():

@@ -8,6 +8,7 @@ from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.roster import Roster
 from pleura_coordinator.transport.flower import FleetGrid
 from pleura_shared.identity import PublicKey
+from pleura_shared.protocol import wire
 from pleura_shared.protocol.messages import REPLY, Code, Instruction, Refusal, Reply
 
 
@@ -61,7 +62,7 @@ class Exchange:
         for site in pending - set(self._open):
             if time.monotonic() >= self._not_before.get(site, 0) or online[site] != self._asked_in.get(site):
                 self._asked_in[site] = online[site]
-                body = self._instruction(site).model_dump_json().encode()
+                body = wire.encode(self._instruction(site))
                 self._open[site] = self._sites.grid.send(online[site].node_id, body)
         return pending
 
@@ -77,7 +78,7 @@ class Exchange:
         try:
             if (body := self._sites.grid.receive(self._open[site], self._asked_in[site].key)) is None:
                 return
-            self.replies[site] = REPLY.validate_json(body)
+            self.replies[site] = wire.decode(REPLY, body)
         except ConnectionError:
             self._not_before[site] = time.monotonic() + 1
         except ValueError:

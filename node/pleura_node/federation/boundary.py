@@ -22,7 +22,7 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.identity import digest, own_key
 from pleura_shared.model import weights
 from pleura_shared.model.networks import CoDAFew
-from pleura_shared.protocol import messages, weighting
+from pleura_shared.protocol import messages, weighting, wire
 from pleura_shared.protocol.accounting import epsilon_of
 from pleura_shared.protocol.messages import SMALL_DELTA, Code, Plan, Reply, Round, Update
 from pleura_shared.protocol.secure_aggregation import Pads
@@ -70,7 +70,7 @@ class Boundary:
 
     def _answer(self, body: bytes) -> bytes:
         try:
-            asked = messages.INSTRUCTION.validate_json(body)
+            asked = wire.decode(messages.INSTRUCTION, body)
         except ValueError:
             raise _Refuse(Code.MALFORMED) from None
         with self._ledger.transaction() as tx:
@@ -102,7 +102,7 @@ class Boundary:
             objective = _objective(asked, policy, pads)
             count = self._charge(tx, asked, objective).noised_patients
             stored = tx.account.runs[asked.plan.run].updates.get(asked.number)
-            update = Update.model_validate_json(tx.kept_update(stored)) if stored else None
+            update = tx.kept_update(stored) if stored else None
 
         if update is None:
             update = self._step(asked, objective, count)
@@ -218,6 +218,6 @@ def _padded(update: Update, asked: Round, objective: Objective, pads: Pads) -> m
 
 
 def _record(tx: Transaction, reply: Reply) -> bytes:
-    body = reply.model_dump_json().encode()
+    body = wire.encode(reply)
     tx.add(Sent(sha256=digest(body), size=len(body), **reply.model_dump(include={"kind", "run", "number", "code"})))
     return body

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from pleura_node.privacy.events import Account, Entry, Event, Limits, Opened, Recovered
 from pleura_node.privacy.witness import Witness, witness_path
 from pleura_shared.errors import PleuraError
@@ -14,10 +16,12 @@ from pleura_shared.files import write_atomically
 from pleura_shared.identity import digest
 from pleura_shared.locks import exclusively, lock
 from pleura_shared.progress import say
+from pleura_shared.protocol import wire
 from pleura_shared.protocol.messages import Update
 from pleura_shared.records import check_version
 
 FORMAT_VERSION = 2  # it adds to version 1 only, which is raised at its first new entry
+_UPDATE = TypeAdapter(Update)
 _SCHEMA = """
 CREATE TABLE log (number INTEGER PRIMARY KEY, entry TEXT NOT NULL, hash TEXT NOT NULL);
 CREATE TABLE updates (sha256 TEXT PRIMARY KEY, body BLOB NOT NULL);
@@ -58,16 +62,17 @@ class Transaction:
 
     def keep_update(self, update: Update) -> str:
         """Returns its digest."""
-        body = update.model_dump_json().encode()
+        body = wire.encode(update)
         sha256 = digest(body)
         self.database.execute("INSERT OR IGNORE INTO updates VALUES (?, ?)", (sha256, body))
         return sha256
 
-    def kept_update(self, sha256: str) -> bytes:
+    def kept_update(self, sha256: str) -> Update:
         row = self.database.execute("SELECT body FROM updates WHERE sha256 = ?", (sha256,)).fetchone()
         if row is None or not isinstance(row[0], bytes) or digest(row[0]) != sha256:
             raise sqlite3.DatabaseError("a stored update is missing or changed")
-        return row[0]
+        is_json = row[0].startswith(b"{")  # as format 1 kept it
+        return Update.model_validate_json(row[0]) if is_json else wire.decode(_UPDATE, row[0])
 
     def _chained(self, text: str) -> str:
         previous = self.hashes[-1] if self.hashes else ""
