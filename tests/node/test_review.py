@@ -1,5 +1,6 @@
 """`pleura review`, in a process of its own, as a person uses it in headless Chromium and as a program could."""
 
+import json
 import os
 import re
 import shutil
@@ -13,15 +14,16 @@ import pydicom
 import pytest
 from PIL import Image
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.common.actions.action_builder import ActionBuilder
-from selenium.webdriver.common.actions.pointer_input import PointerInput
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 
 from mishaps import die_before_filing
-from pages import control, open_film, picture_box, press, shown
+from odd_dicom import assert_conformant
+from pages import control, draw, open_film, press, shown
+from pleura_node.adaptation.inputs import read_inputs
 from pleura_node.datasets.cohort import load_cohort
 from pleura_node.datasets.folder import LabelledFolder
+from pleura_node.imaging.film import GREY
 from pleura_node.imaging.likeness import Likeness
 from pleura_node.results.listing import Listing
 from pleura_node.results.report import film_id
@@ -83,28 +85,16 @@ class Server:
 
 @pytest.fixture
 def review(work, start):
-    def begin(results="results", labels="labels", films="export", **options):
-        arguments = [work / results, "--labels", work / labels, "--films", work / films, "--no-browser"]
+    def begin(results="results", labels="labels", films="export", opening="--no-browser", **options):
+        arguments = [work / results, "--labels", work / labels, "--films", work / films, opening]
         return Server(start("review", *arguments, **options), work / results)
 
     return begin
 
 
-def draw(browser, points, pointer="mouse"):
-    """`points` are (column, row) on the upright film."""
-    box = picture_box(browser)
-    scale = box["width"] / control(browser, "picture").get_property("naturalWidth")
-    actions = ActionBuilder(browser, mouse=PointerInput(pointer, pointer), duration=0)
-    for index, (x, y) in enumerate(points):
-        actions.pointer_action.move_to_location(round(box["left"] + x * scale), round(box["top"] + y * scale))
-        if index == 0:
-            actions.pointer_action.pointer_down()
-    actions.pointer_action.pointer_up()
-    actions.perform()
-
-
-def begin_on(browser, server, file):
-    browser.get(server.address)
+def begin_on(browser, address, file):
+    browser.get(address)
+    wait_for(lambda: browser.title == "pleura review" and shown(browser), 20)
     wait_for(control(browser, "suggest").is_enabled, 20)
     open_film(browser, file)
     wait_for(control(browser, "brush").is_enabled, 20)
@@ -115,6 +105,11 @@ def told(browser, message):
     yield
     wait_for(lambda: control(browser, "message").text not in ("", "Saving…"), 20)
     assert message in control(browser, "message").text
+
+
+def shows_outlines(browser):
+    pixels = "arguments[0].getContext('2d').getImageData(0, 0, arguments[0].width, arguments[0].height).data"
+    return browser.execute_script(f"return {pixels}.includes(255)", control(browser, "outlines"))
 
 
 def label(work, structure, folder="labels"):
@@ -130,7 +125,7 @@ def test_what_a_person_draws_becomes_the_label_and_the_result(browser, work, rev
     lungs, heart = (result(work, TURNED, name).T for name in ("lungs", "heart"))
     before = read_results(work / "results")[TURNED]
     browser.get_log("browser")
-    begin_on(browser, review(), TURNED)
+    begin_on(browser, review().address, TURNED)
     assert control(browser, "picture").get_property("naturalHeight") == 400
     assert not control(browser, "whose").is_displayed()
 
@@ -175,6 +170,7 @@ def test_what_a_person_draws_becomes_the_label_and_the_result(browser, work, rev
     values = [element.value for element in sr.iterall() if element.keyword in ("CodeMeaning", "NumericValue")]
     assert "Heart corrected" in values and float(row["ctr"]) in values
     assert [one for one in browser.get_log("browser") if "name=masks" not in one["message"]] == []
+    assert_conformant(work / "results" / row["seg"], work / "results" / row["sr"])
 
 
 def test_accepted_films_make_a_labelled_folder_with_its_patients(browser, work, review, tmp_path):
@@ -195,6 +191,9 @@ def test_accepted_films_make_a_labelled_folder_with_its_patients(browser, work, 
     cohort = load_cohort(LabelledFolder(work / "labels"), tmp_path / "cache")
     assert (cohort.errors, cohort.warnings) == ([], [])
     assert cohort.summary() == "3 films of 2 patients (2 with heart, 3 with lungs)."
+    assert len(read_inputs(work / "labels", None, GREY, 1)[0]) == 3  # as `adapt` reads it
+    scores = json.loads(pleura("evaluate", work / "labels", "--json"))
+    assert scores["structures"]["lungs"]["jaccard"]["mean"] > 95  # they are the model's own masks
     made = [work / "labels", *(work / "labels").rglob("*"), *(work / "results").rglob("*")]
     assert {path.stat().st_mode & 0o077 for path in made} == {0}
 
@@ -214,9 +213,12 @@ def test_accepted_films_make_a_labelled_folder_with_its_patients(browser, work, 
     assert shown(browser)[-1] == PICTURE
 
 
-def test_unsaved_strokes_outlive_a_closed_tab_and_a_kill(browser, work, review):
-    server = review()
-    begin_on(browser, server, FIRST)
+def test_unsaved_strokes_outlive_a_closed_tab_and_a_kill(browser, work, review, monkeypatch):
+    monkeypatch.setenv("DISPLAY", "none")
+    monkeypatch.setenv("BROWSER", "true")
+    server, door = review(opening="--browser"), work / "results" / ".reviews" / "open.html"
+    wait_for(door.exists, 20)
+    begin_on(browser, door.as_uri(), FIRST)
     press(browser, "b")
     draw(browser, [(20, 380), (60, 380)])
     wait_for(lambda: list(work.glob("results/.reviews/drafts/*.json")), 20)
@@ -224,13 +226,19 @@ def test_unsaved_strokes_outlive_a_closed_tab_and_a_kill(browser, work, review):
     server.command.kill()
     assert read_results(work / "results")[FIRST]["reviewed"] == ""
 
-    begin_on(browser, review(), FIRST)
+    begin_on(browser, review().address, FIRST)
     assert "unsaved" in control(browser, "facts").text
-    with told(browser, "unsaved changes are back"):
-        press(browser, "h")
-    control(browser, "save").click()
+    assert "unsaved changes are back" in control(browser, "message").text
+    wait_for(lambda: shows_outlines(browser), 20)
+    press(browser, "h")
+    wait_for(lambda: not shows_outlines(browser), 20)
+    for name in ("clear", "undo", "cut"):
+        control(browser, name).click()
+    draw(browser, [(35, 365), (45, 365), (45, 395), (35, 395)])
+    for name in ("undo", "redo", "save"):
+        control(browser, name).click()
     wait_for(lambda: control(browser, "message").text == "Saved.", 20)
-    assert label(work, "lungs")[380, 20:60].all()
+    assert label(work, "lungs")[380, [25, 40, 55]].tolist() == [True, False, True]
     assert not (work / "labels" / "heart").exists()
     assert not list(work.glob("results/.reviews/drafts/*.json"))
 

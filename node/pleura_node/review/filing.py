@@ -52,7 +52,7 @@ class Filing:
             copy, image_id = None, without_suffix(film.relative_to(self._images.resolve()).as_posix())
         else:
             image_id = self.reviews.name(receipt)
-            copy = self._copy_of(image_id, film, is_dicom="seg" in receipt.row.outputs)
+            copy = self._copy_of(image_id, film, is_dicom=bool(receipt.row.image_uid))
 
         if review.labels and copy and not copy.exists():
             write_output(copy, film.read_bytes(), durable=True)

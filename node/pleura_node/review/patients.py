@@ -11,6 +11,7 @@ from pleura_node.datasets.seg import Identity
 from pleura_node.imaging.discovery import without_suffix
 from pleura_node.outputs import write_output
 from pleura_shared.errors import PleuraError
+from pleura_shared.progress import say
 from pleura_shared.records import fold
 
 _HEADER = ["id", "patient"]
@@ -22,9 +23,13 @@ def listed_patients(source: Path, files: Iterable[str]) -> dict[str, str]:
     if not any(root.glob("[Pp]atients.*")):
         return {}
     films = FilmIndex(source)
-    for file in files:
-        films.add(without_suffix(file), source / file, Identity())
-    patients, _ = PatientFiles(root, films).listed()
+    try:
+        for file in files:
+            films.add(without_suffix(file), source / file, Identity())
+        patients, _ = PatientFiles(root, films).listed()
+    except PleuraError as error:
+        say(f"No patient is taken from the films' table. {error}")
+        return {}
     return {films.paths[image_id].relative_to(source).as_posix(): one for image_id, one in patients.items()}
 
 

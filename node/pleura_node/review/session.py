@@ -125,7 +125,7 @@ class Session:
         labels = dict(earlier.labels) if earlier else {}
         stored = {name: opened.stored(runs) for name, runs in masks.items()}
         for name, mask in stored.items():
-            if name not in own and self.filing.folder_name(name) != name:
+            if name not in {*own, *labels} and self.filing.folder_name(name) != name:
                 raise PleuraError(f"{name!r} cannot name a structure.")
             labels[name] = _label(mask, own.get(name), labels.get(name))
         try:  # as `adapt` will read it

@@ -33,6 +33,7 @@ class Reviewer extends Viewer {
       const shown = await this.stage.show(`films/${film.id}/picture`);
       if (film !== this.film || !shown) return;
       this.#begin(opened);
+      if (control("message").className) return; // the last film's save has failed meanwhile
       tell(this.#changed.length ? "Your unsaved changes are back." : "");
     } catch (error) {
       if (film !== this.film) return;
