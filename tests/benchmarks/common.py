@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # the tests' helpers
 
 def arguments(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, default=os.environ.get("PLEURA_TEST_DATA"), help="holds cxr/ and tools/")
+    parser.add_argument("--data", type=Path, default=os.environ.get("PLEURA_TEST_DATA"), help="holds cxr/")
     parser.add_argument(
         "--work", type=lambda text: Path(text).absolute(), required=True, help="a folder for models and results"
     )
@@ -59,7 +59,9 @@ def as_dicom(options, site, films):
     """A public set as a labelled folder of full-size DICOM. It is made once."""
     folder = options.work / f"{site}-{films}"
     if not folder.exists():
-        measured(options.data / "tools" / "as_dicom.py", options.data / "cxr" / site, folder, "--limit", films)
+        partial = fresh(folder.with_suffix(".partial"))
+        measured(Path(__file__).with_name("as_dicom.py"), options.data / "cxr" / site, partial, "--limit", films)
+        partial.rename(folder)
     return folder
 
 

@@ -1,9 +1,8 @@
 """Three public sites train at ε = 1; a fourth, as full-size DICOM, adapts with five films and segments the rest."""
 
 import shutil
-import subprocess
-import sys
 
+from as_dicom import convert
 from common import arguments, jaccard, pleura
 
 
@@ -17,7 +16,7 @@ def main():
     seconds = pleura("simulate", *sources, "--epsilon", 1, "--out", federated, *["--schedule"] * options.schedule)
     print(f"simulate: {seconds:.0f} s", flush=True)
 
-    subprocess.run([sys.executable, options.data / "tools" / "as_dicom.py", cxr / "montgomery", site], check=True)
+    convert(cxr / "montgomery", site)
     for folder in ("images", "lungs"):
         (five / folder).mkdir(parents=True)
         for path in sorted((site / folder).iterdir())[:5]:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from conventions import draw_lungs_tightly, lung_jaccard
-from support import pleura, read_results
+from support import ROOT, pleura, read_results
 
 
 def test_a_shortened_job_on_real_radiographs(public_data, tmp_path):
@@ -17,7 +17,7 @@ def test_a_shortened_job_on_real_radiographs(public_data, tmp_path):
     sources = [shutil.copytree(cxr / name, tmp_path / name) for name in ("wingspan", "openist", "shenzhen")]
     options = "--rounds=4", "--epsilon=8", "--no-translator"
     pleura("simulate", *map(draw_lungs_tightly, sources), *options, "--out", federated)
-    convert = [sys.executable, public_data / "tools" / "as_dicom.py", cxr / "montgomery", site]
+    convert = [sys.executable, ROOT / "tests" / "benchmarks" / "as_dicom.py", cxr / "montgomery", site]
     subprocess.run([*convert, "--limit", "25", "--side", "1024"], check=True)
     draw_lungs_tightly(site)
     for folder in ("images", "lungs"):
