@@ -8,11 +8,13 @@ import torch
 from pleura_node.imaging.discovery import find_files, without_suffix
 from pleura_node.imaging.faults import while_processing
 from pleura_node.imaging.film import Film, Grey, UnusableFile, resample
+from pleura_node.imaging.provenance import read_note, with_note
 from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_output, to_png, write_output
 from pleura_node.parallel import in_parallel
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError, listing
+from pleura_shared.identity import digest
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.progress import say, track
@@ -40,15 +42,23 @@ def translate_folder(folder: Path, out: Path, model_path: Path, site: str) -> in
                 film = read_film(targets[name])
                 grey = film.orientation.stored(translate(network, film, model.card.sites.index(site)))
                 picture = to_png(np.round(grey * 255).astype(np.uint8))
+                note = f"translated from {digest(targets[name].read_bytes())}"
         except UnusableFile as reason:
             return f"{targets[name].relative_to(folder)}: {reason}"
-        write_output(out / f"{name}.png", picture)
+        write_output(_place(out, name, note), with_note(picture, note))
         return None
 
     skipped = list(filter(None, track(in_parallel(translate_file, targets), "Translating", len(targets))))
     for paragraph in listing("Skipped", skipped):
         say(paragraph)
     return len(targets) - len(skipped)
+
+
+def _place(out: Path, name: str, note: str) -> Path:
+    """Only this film's own translation is replaced. Two exports often give different films one path."""
+    while (path := out / f"{name}.png").exists() and read_note(path) != note:
+        name += f"-{note[-8:]}"
+    return path
 
 
 @torch.no_grad()

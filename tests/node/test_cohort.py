@@ -5,6 +5,7 @@ import numpy as np
 import pydicom
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from pleura_node.datasets import cache as film_cache
 from pleura_node.datasets import duplicates
@@ -12,7 +13,7 @@ from pleura_node.datasets.cohort import load_cohort
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.results.segment import segment_folder
 from pleura_shared.errors import PleuraError
-from support import save
+from support import radiograph, save
 
 FIRST, SECOND, THIRD = "phantom-0000", "phantom-0001", "phantom-0002"
 
@@ -140,6 +141,28 @@ def test_a_results_folder_left_inside_does_not_label_anything(site):
     folder = LabelledFolder(site)
     assert (folder.labelled_structures, len(folder.images), folder.orphans) == (("lungs",), 6, [])
     assert folder.automatic_segs == 12
+
+
+def test_films_that_lie_beside_results_are_read(site, tmp_path):
+    save(radiograph(), tmp_path / "other" / "a.dcm")
+    for out in (site, site / "images", site / "images" / "2024"):
+        segment_folder(tmp_path / "other", out)
+    (site / "images" / f"{FIRST}.dcm").rename(site / "images" / "2024" / f"{FIRST}.dcm")
+    folder = LabelledFolder(site)
+    assert (folder.structures, len(folder.images), folder.automatic_segs) == (("heart", "lungs"), 6, 3)
+
+
+def test_a_models_own_mask_is_no_label_until_a_person_saves_it(site, tmp_path):
+    row = segment_folder(site / "images", tmp_path / "results")[0]
+    label = shutil.copy(tmp_path / "results" / row.masks["lungs"], site / "lungs" / f"{FIRST}.png")
+    folder = LabelledFolder(site)
+    assert folder.structures_of(FIRST) == {"heart"}
+    assert "just as a model drew them" in folder.notes()[0] and label.name in folder.notes()[0]
+    with Image.open(label) as picture:  # as an editor that keeps the file's text
+        (text := PngInfo()).add_text("pleura", picture.text["pleura"])
+        picture.putpixel((100, 100), 255 - picture.getpixel((100, 100)))
+        picture.save(label, pnginfo=text)
+    assert LabelledFolder(site).structures_of(FIRST) == {"heart", "lungs"}
 
 
 def test_one_film_under_two_patients_is_refused_unless_they_are_said_to_differ(site, monkeypatch):

@@ -12,6 +12,7 @@ from PIL import Image
 from pydicom import uid
 
 from pleura_node.imaging.discovery import stamp
+from pleura_node.outputs import from_png, to_png
 from pleura_node.results.segment import Shard, segment_folder
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.file import Model
@@ -122,6 +123,8 @@ def test_a_folder_of_the_first_release_loses_nothing(tmp_path):
     old_receipt = {"maker": f"0.1.0 {'0' * 64}", "stamp": stamp(path), "row": old_row}
     next(out.glob(".receipts/*")).write_text(json.dumps(old_receipt))
     (out / "seg").chmod(0o755)
+    heart = out / first.outputs["heart_mask"]
+    heart.write_bytes(to_png(from_png(heart.read_bytes())))  # that release put no note in a mask
     corrected, old_seg = correct(out / first.outputs["lungs_mask"]), segs(out)["a.dcm"]
     path.chmod(0o400)
 

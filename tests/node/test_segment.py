@@ -178,6 +178,21 @@ def test_translate_keeps_each_films_grid_and_names_the_known_sites(export, tmp_p
     assert np.corrcoef(np.asarray(Image.open(tmp_path / "turned.png")).ravel(), np.rot90(GREY).ravel())[0, 1] > 0.9
 
 
+def test_translate_replaces_only_a_films_own_picture(tmp_path):
+    def translated(export):
+        translate_folder(tmp_path / export, tmp_path / "out", STARTING_WEIGHTS, "phantoms")
+        return {path.name: path.read_bytes() for path in tmp_path.glob("out/PA0/*")}
+
+    for export, seed in (("first", 3), ("second", 4)):
+        save(radiograph(phantom(seed)[0]), tmp_path / export / "PA0" / "IM000000")
+    first, both = translated("first"), translated("second")
+    assert len(set(both.values())) == 2 and both["IM000000.png"] == first["IM000000.png"]
+    assert translated("first") == translated("second") == both
+    Image.new("L", (64, 64)).save(edited := tmp_path / "out" / "PA0" / "IM000000.png")
+    content = edited.read_bytes()
+    assert len(translated("first")) == 3 and edited.read_bytes() == content
+
+
 def test_vendor_files(public_data, tmp_path):
     rows = segment_folder(public_data / "dicom", tmp_path)
     for row in rows:

@@ -17,8 +17,9 @@ from pleura_node.datasets.volumes import is_volume, read_volume
 from pleura_node.imaging.discovery import find_files, without_suffix
 from pleura_node.imaging.faults import while_reading
 from pleura_node.imaging.film import GREY, Film, InputFormat, Mask
+from pleura_node.imaging.provenance import BY_A_MODEL, read_note
 from pleura_node.imaging.reader import read_film
-from pleura_node.outputs import is_results_folder
+from pleura_node.outputs import is_output, is_results_folder
 from pleura_shared.errors import PleuraError, listing
 from pleura_shared.records import fold
 from pleura_shared.structures import DEFAULT, KNOWN
@@ -41,10 +42,11 @@ class LabelledFolder:
         self.orphans: list[Path] = []  # labels without a film
         self.problems: list[str] = []  # labels that could mean several films
         self.automatic_segs = 0  # pleura's own, which are passed over
+        self._automatic_masks: list[str] = []
         self._unused_folders: list[str] = []
         self._seg_files: list[SegFile] = []
 
-        children = [child for child in sorted(root.iterdir()) if not self._passes_over(child)]
+        children = [child for child in sorted(root.iterdir()) if not self._passes_over(child, at_the_top=True)]
         folders = {fold(child.name): child for child in children if child.is_dir()}
         images = folders.get("images") or folders.get(fold(nnunet.IMAGES))
         if images is None:
@@ -91,6 +93,11 @@ class LabelledFolder:
                 "A segment that a person has corrected must be saved as MANUAL or SEMIAUTOMATIC."
             )
         notes += listing(
+            "These masks are just as a model drew them, so they are no labels. Accept or correct them in "
+            "`pleura review`, or save them from an editor",
+            self._automatic_masks,
+        )
+        notes += listing(
             "The masks in these folders are not used. To use one, name it after its structure alone, or ask for it",
             self._unused_folders,
         )
@@ -131,9 +138,10 @@ class LabelledFolder:
             masks |= read_segs(self.segs.get(image_id, ()), image_uid, grid, self._wanted - masks.keys())
         return masks
 
-    def _passes_over(self, path: Path) -> bool:
-        if is_results_folder(path):
-            self.automatic_segs += sum(1 for _ in path.glob("seg/*.dcm"))
+    def _passes_over(self, path: Path, *, at_the_top: bool = False) -> bool:
+        """Films may lie beside the outputs in a results folder. But at the top, its name is no structure's."""
+        if is_output(path) or (at_the_top and fold(path.name) != "images" and is_results_folder(path)):
+            self.automatic_segs += sum(1 for _ in (path if path.name == "seg" else path / "seg").glob("*.dcm"))
             return True
         return path.name.startswith(".") or path.name.lower() in _LITTER
 
@@ -168,6 +176,9 @@ class LabelledFolder:
             self._unused_folders.append(f"{child.name}/")
 
     def _add_mask(self, structure: str, folder: Path, path: Path) -> None:
+        if read_note(path) == BY_A_MODEL:
+            self._automatic_masks.append(str(path.relative_to(self.root)))
+            return
         name = mask_id(path.relative_to(folder).as_posix())
         if not name or not (match := self._films.for_mask(name, structure, path)):
             self.orphans.append(path)

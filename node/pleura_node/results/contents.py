@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pleura_node.imaging.provenance import BY_A_MODEL, with_note
 from pleura_node.outputs import to_png
 from pleura_node.results.table import CROPS, IDENTIFIERS, Extras, Row
 from pleura_node.segmentation.delineation import Delineation
@@ -36,7 +37,10 @@ def describe(file: str, findings: Delineation, extras: Extras) -> tuple[Row, dic
     )
     if extras.identifiers:
         row.identifiers = {column: findings.tag(keyword) for column, keyword in IDENTIFIERS.items()}
-    outputs = {f"{name}_mask": Output(f"masks/{name}", ".png", to_png(mask)) for name, mask in findings.masks.items()}
+    outputs = {}
+    for name, mask in findings.masks.items():
+        png = to_png(mask) if name in findings.by_person else with_note(to_png(mask), BY_A_MODEL)
+        outputs[f"{name}_mask"] = Output(f"masks/{name}", ".png", png)
     outputs["overlay"] = Output("overlays", ".jpg", findings.overlay())
     if extras.crops:
         for (column, folder), crop in zip(CROPS.items(), findings.crops(), strict=True):

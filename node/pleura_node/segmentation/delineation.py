@@ -47,7 +47,7 @@ class Delineation:
         drawn: Iterable[str] | None = None,
         by_person: Mapping[str, Involvement] | None = None,
     ) -> None:
-        self._film, self._by_person = film, by_person or {}
+        self._film, self.by_person = film, by_person or {}
         self._shapes = {name: shapes[name] for name in drawn or shapes}
         self._upright = {name: shape.at_size(*film.grey.shape) for name, shape in shapes.items()}
         self._widths = measure(self._upright) if measurable else None
@@ -121,7 +121,7 @@ class Delineation:
     def _derived(self) -> DerivedObjects | None:
         if not self._film.header:
             return None
-        return DerivedObjects(self._film, self.model, bool(self.reasons), self._by_person)
+        return DerivedObjects(self._film, self.model, bool(self.reasons), self.by_person)
 
     @cached_property
     def _parts(self) -> dict[str, tuple[Mask, ...]]:
@@ -140,7 +140,7 @@ class Delineation:
         entry = structure(name)
         named = [(side.meaning, side) for side in entry.sides] if entry.sides else [(_label(name), entry.code)]
         parts = zip(named, self._parts[name], strict=True)
-        return [Segment(label, code, entry.colour, mask, self._by_person.get(name)) for (label, code), mask in parts]
+        return [Segment(label, code, entry.colour, mask, self.by_person.get(name)) for (label, code), mask in parts]
 
 
 def _label(name: str) -> str:
