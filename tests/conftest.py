@@ -25,7 +25,7 @@ def _own_witnesses(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def public_data():
-    """A folder with cxr/, dicom/ and tools/as_dicom.py. Its terms keep it out of the repository."""
+    """A folder with cxr/, dicom/ and not-frontal/. Its terms keep it out of the repository."""
     if not (folder := os.environ.get("PLEURA_TEST_DATA")):
         pytest.skip("PLEURA_TEST_DATA is not set")
     return Path(folder)
@@ -54,15 +54,9 @@ def start():
 
 @pytest.fixture(scope="session")
 def browser():
-    from selenium import webdriver
+    from pages import chromium
 
     if not (shutil.which("chromium") and shutil.which("chromedriver")):
         pytest.skip("not installed: chromium, chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in [*flags.split(), "disable-sync", "window-size=1400,900", *["no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+    with chromium() as driver:
         yield driver

@@ -21,7 +21,7 @@ def main():
         *(["segmenting", part, *places, *model] for part in ("ratio", "orientation", "speed", "memory")),
         *(["federation", part, *places] for part in ("overhead", "scale")),
         ["private_step"],
-        *([script, *places] for script in ("whole_job", "node_memory", "timings")),
+        *([script, *places] for script in ("suggestions", "review_page", "whole_job", "node_memory", "timings")),
     ]
     failed = []
     for script, *words in runs:

@@ -1,70 +1,71 @@
 """Whether the films that `pleura review` suggests teach more than a random few.
 
 Each draw splits a site's patients into a pool and a test set. The bundled weights are tuned on five films of the
-pool, as in the first step of `pleura adapt`, and scored on the test set.
+pool by a plain loop, which takes seconds where `pleura adapt` takes a minute, and are scored on the test set.
 """
 
-import csv
 import random
 
 import numpy as np
 import torch
 from common import arguments
 
-from pleura_node.adaptation.decisions import tuning_share
-from pleura_node.adaptation.tuning import TUNING, blend, train
+from pleura import Segmenter, UnusableFile
 from pleura_node.datasets.folder import LabelledFolder
-from pleura_node.imaging.film import UnusableFile
 from pleura_node.metrics import jaccard
 from pleura_node.review.session import SUGGESTED
 from pleura_node.review.suggestions import Candidate, suggest
-from pleura_node.segmentation.film_result import Findings
-from pleura_node.segmentation.predictor import Predictor
-from pleura_shared.model.file import Model
+from pleura_node.training.augmentation import augment
+from pleura_shared.model.losses import supervised_loss
 
 SITES = {"hannover": "lungs", "children-a": "whole_lungs"}
+STEPS, LEARNING_RATE = 50, 1e-3
 
 
-def read_site(folder, films, predictor):
-    """One film of each patient: its example, and what `pleura review` knows of it."""
-    labelled = LabelledFolder(folder)
-    with (folder / "patients.csv").open() as table:
-        by_patient = {row["patient"]: row["id"] for row in csv.DictReader(table)}
+def read_site(folder, structure, films):
+    """One film of each patient: its image and mask, and what `pleura review` knows of it."""
+    labelled, segmenter = LabelledFolder(folder), Segmenter()
+    by_patient = {patient: image_id for image_id, patient in labelled.listed_patients()[0].items()}
     for image_id in random.Random(0).sample(sorted(by_patient.values()), min(films, len(by_patient))):
         try:
-            found, example = Findings(predictor, labelled.images[image_id]), labelled.read(image_id).example()
+            found, example = segmenter.segment(labelled.images[image_id]), labelled.read(image_id).example()
         except UnusableFile:
             continue
-        yield example, Candidate(found.likeness, found.expected_score)
+        yield example.planes((structure,)), Candidate(found.likeness, found.expected_score)
 
 
-def fits(model, structure, examples):
-    predictor = Predictor(model)
-    found = (predictor(one.image[0].numpy(), [structure])[structure].mask for one in examples)
-    return [jaccard(mask, one.masks[structure].numpy() > 0.5) for mask, one in zip(found, examples, strict=True)]
+def tune(module, examples):
+    optimizer = torch.optim.Adam(module.parameters(), LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
+    for step in range(STEPS):
+        batch = torch.stack([augment(planes, step * len(examples) + n) for n, planes in enumerate(examples)])
+        optimizer.zero_grad()
+        supervised_loss(module(batch[:, :1]), batch[:, 1:]).backward()
+        optimizer.step()
+        schedule.step()
 
 
-def tuned(model, structure, examples, seed):
-    torch.manual_seed(seed)
-    trained = train(model.network, examples, {structure: model.card.structures.index(structure)}, (), TUNING)
-    share = tuning_share({structure: fits(model, structure, examples)})
-    return Model(model.card, blend(model.network, trained, share))
+@torch.no_grad()
+def score(module, examples):
+    pairs = ((module(planes[None, :1])[0, 0] > 0, planes[1] > 0.5) for planes in examples)
+    return 100 * np.mean([jaccard(found.numpy(), truth.numpy()) for found, truth in pairs])
 
 
 def main():
     parser = arguments(__doc__)
     parser.add_argument("--films", type=int, default=80, help="of each site, at most")
-    parser.add_argument("--draws", type=int, default=5)
-    options, model = parser.parse_args(), Model.load()
+    parser.add_argument("--draws", type=int, default=8)
+    options = parser.parse_args()
     for site, structure in SITES.items():
-        films, scores = list(read_site(options.data / "cxr" / site, options.films, Predictor(model))), []
+        films, scores = list(read_site(options.data / "cxr" / site, structure, options.films)), []
         for draw in range(options.draws):
             random.Random(draw).shuffle(films)
-            pool, test = films[: len(films) // 2], [example for example, _ in films[len(films) // 2 :]]
+            pool, test = films[: len(films) // 2], [planes for planes, _ in films[len(films) // 2 :]]
+            modules = [Segmenter(structures=structure).module for _ in range(3)]
             choices = range(SUGGESTED), suggest([candidate for _, candidate in pool], [], SUGGESTED)
-            models = [model, *(tuned(model, structure, [pool[n][0] for n in chosen], draw) for chosen in choices)]
-            scores.append([100 * np.mean(fits(one, structure, test)) for one in models])
-            print(site, draw, np.round(scores[-1], 1), flush=True)
+            for module, chosen in zip(modules[1:], choices, strict=True):
+                tune(module, [pool[place][0] for place in chosen])
+            scores.append([score(module, test) for module in modules])
         untuned, by_chance, suggested = np.transpose(scores)
         gain = suggested - by_chance
         print(

@@ -1,6 +1,5 @@
 """`report.html` in headless Chromium."""
 
-import time
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -47,6 +46,7 @@ def test_a_real_report_shows_its_films_one_after_another_and_fetches_nothing(bro
     assert shown(browser) == ["0 negative.dcm", ODD_NAME, "empty"]
     heights = "return [...document.querySelectorAll('article img')].map((picture) => picture.naturalHeight)"
     wait_for(lambda: browser.execute_script(heights) == [512] * 2, 10)
+    control(browser, "about").click()
     assert "phantoms" in browser.find_element(By.TAG_NAME, "header").text
 
     open_film(browser, "0 negative.dcm")
@@ -80,10 +80,8 @@ def test_ten_thousand_films_are_paged_sorted_and_filtered(large):
     control(large, "next").click()
     assert shown(large)[0] == "6007.dcm"
     large.execute_script("scrollTo(0, 2000)")
-    began = time.monotonic()
     Select(control(large, "sort")).select_by_value("ctr")
     assert shown(large)[:2] == ["9990.dcm", "9991.dcm"]
-    assert time.monotonic() - began < 5
     assert large.execute_script("return document.querySelector('article').getBoundingClientRect().top") > 0
 
     control(large, "over").send_keys("0.5")

@@ -144,7 +144,8 @@ class FilmList {
   }
 
   #card(film) {
-    const link = element("a", { href: this.addressOf(film) }, element("h2", {}, film.file));
+    const path = film.file.split(/(?<=\/)/).flatMap((part) => [part, element("wbr", {})]);
+    const link = element("a", { href: this.addressOf(film) }, element("h2", {}, ...path));
     if (film.outputs.overlay) link.prepend(element("img", { loading: "lazy", alt: "", src: overlayAddress(film) }));
     const card = element("article", {}, link, ...summary(film));
     card.dataset.status = film.status;
