@@ -34,12 +34,13 @@ NODE_STAGES = [
     ("after", "pleura_shared.protocol.secure_aggregation:Pads.open"),
     ("before", "pleura_node.federation.boundary:Boundary._delivery"),
 ]
+DROPOUT_STAGE = ("before", "pleura_shared.protocol.secure_aggregation:Pads.reveal")  # only if another has dropped out
 COORDINATOR_STAGES = [
     ("after", "pleura_coordinator.transport.flower:FleetGrid.send"),
     ("after", "pleura_coordinator.training.rounds:Rounds._record_spending"),
     ("before", "pleura_coordinator.state.runs:RunFolder.write_padded_sum"),
     ("after", "pleura_coordinator.state.runs:RunFolder.write_padded_sum"),
-    ("after", "pleura_coordinator.training.secure_sum:SecureSum._seed"),
+    ("after", "pleura_coordinator.training.secure_sum:SecureSum._seeds"),
     ("after", "pleura_coordinator.training.aggregation:Aggregator.save"),
     ("before", "pleura_coordinator.state.runs:RunFolder.keep_only_checkpoint"),
     ("before", "pleura_coordinator.training.aggregation:Aggregator.model"),
@@ -83,7 +84,7 @@ def prepare(armed):
 
         return wrapper
 
-    for name in {name for _, name in NODE_STAGES + COORDINATOR_STAGES}:
+    for name in {name for _, name in (*NODE_STAGES, DROPOUT_STAGE, *COORDINATOR_STAGES)}:
         _replace(name, watched(name, pkgutil.resolve_name(name)))
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from selenium.webdriver.common.by import By
 
-from faults import COORDINATOR_STAGES, NODE_STAGES, Federation
+from faults import COORDINATOR_STAGES, DROPOUT_STAGE, NODE_STAGES, Federation
 from pleura_coordinator.admin.status import status
 from pleura_coordinator.state.runs import all_runs
 from pleura_coordinator.training.aggregation import Aggregator
@@ -44,7 +44,7 @@ def assert_nothing_lost(federation, folder):
         assert run.epsilon == pytest.approx(state.epsilon)
         assert home.model_file(state.plan.run).read_bytes() == folder.result.read_bytes()
 
-    replay, counts = Aggregator(Model.load(folder.start_model), state), state.noised_patients
+    replay, counts = Aggregator(Model.load(folder.start_model), state), {s: state.noised_patients[s] for s in SITES}
     for updates in zip(*steps.values(), strict=True):
         terms = zip(SITES, updates, strict=True)
         replay.merge(sum(replay.contribution(s, weights.decode(u.weights), counts[s]) for s, u in terms), counts)
@@ -67,7 +67,7 @@ def test_fifty_seeded_faults_lose_nothing(tmp_path, start):
         wait_for(lambda: carry_on() or time.monotonic() > end)
 
     def kill_at(stage):
-        # The first site is asked for the seed.
+        # The first site is asked for the seeds.
         armed = federation.arm("hub" if stage in COORDINATOR_STAGES else SITES[0], stage)
         wait_for(lambda: carry_on() or not armed.exists())
 
@@ -108,11 +108,24 @@ def test_fifty_seeded_faults_lose_nothing(tmp_path, start):
     assert admin.status(tmp_path / "north")["epsilon_spent"] == pytest.approx(len(runs) * federation.state.epsilon)
 
 
+def test_a_round_goes_on_without_sites_that_die_and_nobody_uploads_twice(tmp_path, start):
+    """One dies before it uploads, and another when it is asked for the keys that make up for that."""
+    federation = Federation(tmp_path, start, [*SITES, "west", "york"])
+    federation.arm("west", ("after", "pleura_node.federation.boundary:private_step"))
+    federation.arm("york", DROPOUT_STAGE)
+    assert federation.run(tmp_path / "model", "--rounds=1", "--min-sites=3", "--no-translator").wait() == 0
+    assert federation.state.rounds_by_site == dict.fromkeys(SITES, 1)
+    for site in SITES:
+        kinds = [one.kind for one in sent(federation, site)]
+        assert (kinds.count("masked"), kinds.count("keys")) == (1, 2)
+    assert_nothing_lost(federation, all_runs(federation.hub)[0])
+
+
 def test_a_dropout_a_wait_a_latecomer_and_the_status_page(tmp_path, start, browser):
     federation, out = Federation(tmp_path, start, [*SITES, "west"]), tmp_path / "model"
     launcher = federation.run(out, "--rounds=8")
     wait_for(lambda: federation.state.rounds_done >= 1)
-    federation.arm("east", ("after", "pleura_node.federation.boundary:private_step"))  # the seed holder
+    federation.arm("east", ("after", "pleura_node.federation.boundary:private_step"))
     wait_for(lambda: federation.state.rounds_done > federation.state.rounds_by_site["east"])
 
     pleura("node", "pause", "--home", tmp_path / "west")

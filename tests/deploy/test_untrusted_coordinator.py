@@ -33,7 +33,7 @@ from pleura_shared.model.dimensions import MAX_WIDTH, SIDE, Dimensions
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.weights import encode, flatten
-from pleura_shared.protocol.messages import Code, Delivery, Offer, Refusal, SeedRequest
+from pleura_shared.protocol.messages import Code, Delivery, KeyRequest, Offer, Refusal, SeedRequest
 from support import plan_of, round_of, save, wait_for
 
 MARKER = "Zq7PLANTED"
@@ -193,7 +193,8 @@ def changed(plan, **fields):
         (lambda: round_on(side=2 * SIDE), Code.MALFORMED),
         (lambda: round_of(plan_of(), weights=b"\0" * 8), Code.MALFORMED),
         (lambda: round_of(plan_of(), weights=b"\xff" * len(round_of(plan_of()).weights)), Code.MALFORMED),
-        (lambda: SeedRequest(plan=plan_of(), number=1, peers={}, box=b""), Code.MALFORMED),
+        (lambda: SeedRequest(plan=plan_of(), number=1, boxes={"south": b""}), Code.MALFORMED),
+        (lambda: KeyRequest(plan=plan_of(), number=1, dropped=("south",)), Code.MALFORMED),
         (lambda: SimpleNamespace(model_dump=lambda: {"kind": "code", "run": "print(1)"}), Code.MALFORMED),
     ],
 )

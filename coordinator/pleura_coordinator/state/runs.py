@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from pleura_shared.files import private_folder
-from pleura_shared.protocol.messages import ALIASED, MIN_PEERS, Acceptance, Key, Peers, Plan, Structures
+from pleura_shared.protocol.messages import ALIASED, MIN_PEERS, Acceptance, Boxes, Key, Peers, Plan, Structures
 from pleura_shared.records import Name, Stored
 
 FORMAT_VERSION = 2  # it adds fields to version 1, whose defaults are true of every run of that version
@@ -67,11 +67,18 @@ class RunState(Stored):
 
 
 class PaddedSum(Stored):
-    """A round's sum of uploads, which the seed holder's pad still hides."""
+    """A round's sum of uploads, which their sites' own pads still hide."""
 
-    peers: Peers
-    boxes: dict[Name, bytes]
+    format_version: int = 2
+    peers: Peers  # all that were asked
+    nonce: bytes = b""
+    boxes: dict[Name, Boxes | bytes]  # for each site in the sum
     total: bytes
+
+    def boxes_for(self, site: str) -> Boxes:
+        """By their senders. In version 1, only the first peer had a pad of its own."""
+        boxes = self.boxes[site]
+        return {min(self.peers): boxes} if isinstance(boxes, bytes) else boxes
 
 
 class Delivered(Stored):

@@ -20,7 +20,7 @@ Wanted = TypeVar("Wanted", Update, PaddedUpdate)
 
 
 class Rounds:
-    """An attempt that loses a site is made again. That is free, for a site takes each round's step only once."""
+    """An attempt that loses its quorum is made again. That is free, for a site takes each round's step only once."""
 
     def __init__(self, run: ActiveRun, selection: SiteSelection, aggregator: Aggregator) -> None:
         self._run, self._selection, self._aggregator = run, selection, aggregator
@@ -91,9 +91,9 @@ class Rounds:
 
     def _record_spending(self, site: str, reply: Reply, asked: Round) -> None:
         """Even a bad step shows that the site has spent the run's ε."""
-        if isinstance(reply, Step) and reply.run == asked.plan.run:
+        if isinstance(reply, Step) and reply.run == asked.plan.run and site not in self._run.state.noised_patients:
             with self._run.editing() as state:
-                state.noised_patients.setdefault(site, reply.noised_patients)
+                state.noised_patients[site] = reply.noised_patients
 
     def _say_waiting(self, number: int, missing: set[str], online: set[str]) -> None:
         state, members = self._run.state, self._run.sites.roster.read().members

@@ -124,8 +124,10 @@ def event_in_words(event: Event) -> str:
             return f"Took the noised step of round {event.number} of run {event.run} (SHA-256 {event.sha256})."
         case Sent(kind="masked"):
             return f"Sent round {event.number} of run {event.run} for a secure sum (SHA-256 {event.sha256})."
+        case Sent(kind="keys"):
+            return f"Sent the keys of the pads shared with sites that left round {event.number} of run {event.run}."
         case Sent(kind="seed"):
-            return f"Sent the seed that opens the secure sum of round {event.number} of run {event.run}."
+            return f"Sent the seeds that open the secure sum of round {event.number} of run {event.run}."
         case Sent(kind="receipt"):
             return f"Received the signed model of run {event.run}, and said so."
         case Sent(kind="acceptance"):

@@ -83,8 +83,8 @@ class Boundary:
                 return self._offer(asked.plan, policy, pads)
             case Round():
                 return self._round(asked, policy, pads)
-            case messages.SeedRequest():
-                return self._seed(asked, pads)
+            case messages.KeyRequest() | messages.SeedRequest():
+                return self._unpadding(asked, pads)
             case messages.Delivery():
                 return self._delivery(asked)
 
@@ -154,14 +154,14 @@ class Boundary:
             tx.add(Trained(run=run, number=number, sha256=tx.keep_update(update)))
         return update
 
-    def _seed(self, asked: messages.SeedRequest, pads: Pads) -> bytes:
+    def _unpadding(self, asked: messages.KeyRequest | messages.SeedRequest, pads: Pads) -> bytes:
         with self._ledger.transaction() as tx:
             _check(tx.account, asked.plan)
             try:
-                seed = pads.open(asked.box, asked.number, asked.peers)
+                reply = _pad_secrets(asked, pads)
             except (InvalidTag, ValueError):
                 raise _Refuse(Code.MALFORMED) from None
-            return _record(tx, messages.Seed(run=asked.plan.run, number=asked.number, seed=seed))
+            return _record(tx, reply)
 
     def _delivery(self, asked: messages.Delivery) -> bytes:
         run = asked.plan.run
@@ -211,10 +211,16 @@ def _padded(update: Update, asked: Round, objective: Objective, pads: Pads) -> m
     trained = weighting.trained_by(objective.network, objective.site, asked.structures, objective.structures)
     before, after = weights.decode(asked.weights), weights.decode(update.weights)
     term = weighting.contribution(before, after, update.noised_patients, trained)
-    words, boxes = pads.pad(term.numpy(), asked.number, asked.peers)
+    words, boxes = pads.pad(term.numpy(), asked)
     return messages.PaddedUpdate(
         run=update.run, number=update.number, noised_patients=update.noised_patients, weights=words, boxes=boxes
     )
+
+
+def _pad_secrets(asked: messages.KeyRequest | messages.SeedRequest, pads: Pads) -> Reply:
+    if isinstance(asked, messages.KeyRequest):
+        return messages.PadKeys(run=asked.plan.run, number=asked.number, keys=pads.reveal(asked, asked.dropped))
+    return messages.Seeds(run=asked.plan.run, number=asked.number, seeds=pads.open(asked, asked.boxes))
 
 
 def _record(tx: Transaction, reply: Reply) -> bytes:

@@ -82,7 +82,7 @@ class Trained(Record):
 
 class Sent(Record):
     event: Literal["sent"] = "sent"
-    kind: Literal["acceptance", "refusal", "update", "masked", "seed", "receipt"]
+    kind: Literal["acceptance", "refusal", "update", "masked", "keys", "seed", "receipt"]
     sha256: str
     size: int
     run: RunId | None = None

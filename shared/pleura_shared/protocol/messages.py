@@ -15,6 +15,7 @@ MAX_EPSILON, MAX_ROUNDS = 50, 2000
 PROTOCOL, PROTOCOL_HEADER = 3, "pleura-protocol"  # both sides must have the same
 HEADERS = {PROTOCOL_HEADER: str(PROTOCOL)}
 MIN_PEERS = 3  # in a secure sum; with two, each could work out the other's part
+NONCE_BYTES = 16
 MAX_BODY_BYTES = 32 * 2**20  # room for a padded update of the largest network
 ALIASED = ConfigDict(validate_by_name=True, serialize_by_alias=True)  # for fields that have another name in JSON
 
@@ -34,6 +35,7 @@ def _enough(peers: dict[str, bytes]) -> dict[str, bytes]:
 Structures = Annotated[tuple[Name, ...], Field(max_length=64), AfterValidator(_distinct)]
 SiteNames = Annotated[tuple[Name, ...], Field(min_length=1, max_length=1024), AfterValidator(_distinct)]
 Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+Boxes = Annotated[dict[Name, Annotated[bytes, Field(max_length=64)]], Field(max_length=1024)]  # of sealed seeds
 Peers = Annotated[dict[Name, Key], Field(max_length=1024), AfterValidator(_enough)]  # whose pads cancel together
 
 
@@ -67,24 +69,35 @@ class Offer(_Instruction):
     kind: Literal["offer"] = "offer"
 
 
-class Round(_Instruction):
-    kind: Literal["round"] = "round"
+class Attempt(_Instruction):
+    """What a round's pads follow from."""
+
     number: int
+    peers: Peers = Field(default_factory=dict)  # none in a run without secure aggregation
+    nonce: bytes = Field(default=b"", max_length=NONCE_BYTES)
+
+
+class Round(Attempt):
+    kind: Literal["round"] = "round"
     dimensions: Dimensions = Dimensions()  # a site builds no network outside the limits of that type
     sites: SiteNames
     structures: Structures = Field(min_length=1)
     translating: bool  # whether the translator learns too; the privacy cost is the same
     weights: bytes  # little-endian float32
-    peers: Peers = Field(default_factory=dict)  # none in a run without secure aggregation
 
 
-class SeedRequest(_Instruction):
-    """The coordinator holds every peer's upload, and asks for the seed that still hides their sum."""
+class KeyRequest(Attempt):
+    """Some peers have dropped out, and the coordinator asks for the keys of the pads that were shared with them."""
+
+    kind: Literal["recover"] = "recover"
+    dropped: SiteNames
+
+
+class SeedRequest(Attempt):
+    """The coordinator has stored a sum, and asks for the seeds that still hide it."""
 
     kind: Literal["unmask"] = "unmask"
-    number: int
-    peers: Peers
-    box: bytes
+    boxes: Boxes  # from each site in the sum
 
 
 class Delivery(_Instruction):
@@ -148,14 +161,21 @@ class PaddedUpdate(Step):
     """That step, times the site's aggregation weight, under pads."""
 
     kind: Literal["masked"] = "masked"
-    boxes: dict[Name, Annotated[bytes, Field(max_length=64)]]
+    boxes: Boxes  # for each peer
 
 
-class Seed(Record):
+class PadKeys(Record):
+    kind: Literal["keys"] = "keys"
+    run: RunId
+    number: int
+    keys: dict[Name, Key]  # by the site that dropped out
+
+
+class Seeds(Record):
     kind: Literal["seed"] = "seed"
     run: RunId
     number: int
-    seed: Key
+    seeds: dict[Name, Key]
 
 
 class Receipt(Record):
@@ -163,8 +183,8 @@ class Receipt(Record):
     run: RunId
 
 
-Instruction = Offer | Round | SeedRequest | Delivery
-Reply = Acceptance | Refusal | Update | PaddedUpdate | Seed | Receipt
+Instruction = Offer | Round | KeyRequest | SeedRequest | Delivery
+Reply = Acceptance | Refusal | Update | PaddedUpdate | PadKeys | Seeds | Receipt
 INSTRUCTION: TypeAdapter[Instruction] = TypeAdapter(Annotated[Instruction, Field(discriminator="kind")])
 REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="kind")])
 

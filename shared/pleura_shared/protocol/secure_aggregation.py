@@ -1,32 +1,30 @@
 """Secure aggregation: one-time pads that hide each site's contribution, and cancel in the sum.
 
-Each pair of sites shares a pad, which one adds and the other subtracts (Bonawitz et al., CCS 2017). One site, the seed
-holder, adds a further pad that does not cancel, and boxes its seed for each peer. The coordinator has a box opened only
-once it holds every upload. So an attempt that it abandons stays hidden for good, even if the missing upload comes
-late, and one that it completes needs only one site to survive.
+It is the double masking of Bonawitz et al. (CCS 2017). Each pair of sites shares a pad, which one adds and the other
+subtracts. Each site also adds a pad of its own, and boxes that one's seed for each peer.
+
+If a site drops out, the others give up the keys of the pads that they shared with it, and its own pad hides its upload
+for good, even if that comes late. The coordinator has boxes opened only once it has stored a sum, and only those of the
+sites in that sum. Any one of them can do that.
 """
 
 import json
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
 from pleura_shared.identity import PrivateKey
-from pleura_shared.protocol.messages import Peers
+from pleura_shared.protocol.messages import MIN_PEERS, Attempt, Peers
 
 Words = NDArray[np.uint64]  # arithmetic wraps around
 WORD = "<u8"
-_SCALE = 2.0**28  # of fixed point. The largest sum, from 1024 sites, needs 32 bits before the point.
-_NONCE = bytes(12)  # a box's key seals one seed, ever
-
-
-def seed_holder(peers: Peers) -> str:
-    return min(peers)
+_SCALE = 2.0**28  # of fixed point, which leaves room for a sum of ±3e10
 
 
 class Pads:
@@ -36,6 +34,7 @@ class Pads:
         self._site = site
         self._secret = _derive(key.private_numbers().private_value.to_bytes(48), "run", run)
         self._private = X25519PrivateKey.from_private_bytes(_derive(self._secret, "exchange"))
+        self._shared: dict[bytes, bytes] = {}  # by the peer's public key
         self.public_key = self._private.public_key().public_bytes_raw()
 
     def check_peers(self, peers: Peers) -> None:
@@ -45,48 +44,96 @@ class Pads:
         for key in peers.values():
             self._shared_with(key)  # X25519 refuses a key of low order, such as all zeros
 
-    def pad(self, values: NDArray[np.floating], number: int, peers: Peers) -> tuple[bytes, dict[str, bytes]]:
-        """The padded values of round `number` and, from the seed holder, a box for each peer."""
-        attempt = _attempt(number, peers)
+    def pad(self, values: NDArray[np.floating], attempt: Attempt) -> tuple[bytes, dict[str, bytes]]:
+        """The padded values, and a box for each peer that holds the seed of this site's own pad."""
+        context, others = _context(attempt), attempt.peers.keys() - {self._site}
+        seed = _derive(self._secret, "seed", context)
         words = np.rint(values.astype(np.float64) * _SCALE).astype(np.int64).view(np.uint64)
-        shared = {site: self._shared_with(key) for site, key in peers.items()}
-        for site in shared.keys() - {self._site}:
-            pad = _stream(_derive(shared[site], "mask", attempt), len(words))
-            words += pad if self._site < site else -pad
-        boxes = {}
-        if self._site == seed_holder(peers):
-            seed = _derive(self._secret, "seed", attempt)
-            words += _stream(seed, len(words))
-            boxes = {site: _box(secret, attempt).encrypt(_NONCE, seed, None) for site, secret in shared.items()}
-        return words.astype(WORD).tobytes(), boxes
+        _apply(words, [(_own_pad(seed), np.add), *_shared_pads(self._site, self._keys(attempt, others))])
+        boxes = {
+            site: self._box(key, context).encrypt(_direction(self._site, site), seed, None)
+            for site, key in attempt.peers.items()
+        }
+        return words.astype(WORD, copy=False).tobytes(), boxes
 
-    def open(self, box: bytes, number: int, peers: Peers) -> bytes:
-        """The holder's seed. Raises `InvalidTag` unless the holder sealed it for this site and this attempt."""
-        secret = self._shared_with(peers[seed_holder(peers)])
-        return _box(secret, _attempt(number, peers)).decrypt(_NONCE, box, None)
+    def reveal(self, attempt: Attempt, dropped: Collection[str]) -> dict[str, bytes]:
+        """The keys of the pads shared with sites that dropped out. Raises ValueError unless enough others remain."""
+        self.check_peers(attempt.peers)
+        remaining = attempt.peers.keys() - set(dropped)
+        if not attempt.peers.keys() >= set(dropped) or self._site not in remaining or len(remaining) < MIN_PEERS:
+            raise ValueError("no secure sum with this site would remain")
+        return self._keys(attempt, dropped)
+
+    def open(self, attempt: Attempt, boxes: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Each sender's seed. Raises `InvalidTag` unless it sealed its box for this site and this attempt."""
+        if not attempt.peers.keys() >= boxes.keys():
+            raise ValueError("a box is not from a peer")
+        context = _context(attempt)
+        return {
+            site: self._box(attempt.peers[site], context).decrypt(_direction(site, self._site), box, None)
+            for site, box in boxes.items()
+        }
+
+    def _keys(self, attempt: Attempt, sites: Iterable[str]) -> dict[str, bytes]:
+        context = _context(attempt)
+        return {site: _derive(self._shared_with(attempt.peers[site]), "mask", context) for site in sites}
+
+    def _box(self, key: bytes, context: str) -> ChaCha20Poly1305:
+        return ChaCha20Poly1305(_derive(self._shared_with(key), "box", context))
 
     def _shared_with(self, key: bytes) -> bytes:
-        return self._private.exchange(X25519PublicKey.from_public_bytes(key))
+        if key not in self._shared:
+            self._shared[key] = self._private.exchange(X25519PublicKey.from_public_bytes(key))
+        return self._shared[key]
 
 
-def unpad(total: Words, seed: bytes) -> NDArray[np.float32]:
-    """The sum of the values, from the sum of every peer's words."""
-    return ((total - _stream(seed, len(total))).view(np.int64) / _SCALE).astype(np.float32)
+def add_up(uploads: Mapping[str, bytes], revealed: Mapping[str, Mapping[str, bytes]]) -> bytes:
+    """The sum of the uploads under their own pads alone. `revealed` has each one's keys with the sites that dropped."""
+    total = np.zeros_like(np.frombuffer(next(iter(uploads.values())), WORD))
+    for upload in uploads.values():
+        total += np.frombuffer(upload, WORD)
+    for site in uploads:
+        for dropped, key in revealed[site].items():
+            _apply(total, _shared_pads(dropped, {site: key}))  # what the dropped site would have added
+    return total.tobytes()
 
 
-def _attempt(number: int, peers: Peers) -> str:
-    """Another round, or another set of peers, gets other pads."""
-    return json.dumps([number, {site: key.hex() for site, key in peers.items()}], sort_keys=True)
+def unpad(total: bytes, seeds: Iterable[bytes]) -> NDArray[np.float32]:
+    """The sum of the values, from what `add_up` gave and the seed of each site in it."""
+    words = np.frombuffer(total, WORD).astype(np.uint64)
+    _apply(words, ((_own_pad(seed), np.subtract) for seed in seeds))
+    return (words.view(np.int64) / _SCALE).astype(np.float32)
+
+
+def _context(attempt: Attempt) -> str:
+    """Another round, set of peers or nonce gets other pads."""
+    peers = {site: key.hex() for site, key in attempt.peers.items()}
+    return json.dumps([attempt.number, peers], sort_keys=True) + attempt.nonce.hex()
 
 
 def _derive(secret: bytes, purpose: str, context: str = "") -> bytes:
     return HKDF(hashes.SHA256(), 32, context.encode(), f"pleura {purpose}".encode()).derive(secret)
 
 
-def _box(secret: bytes, attempt: str) -> ChaCha20Poly1305:
-    return ChaCha20Poly1305(_derive(secret, "box", attempt))
+def _direction(sender: str, recipient: str) -> bytes:
+    """A box's nonce. A pair's key seals one seed each way, ever."""
+    return int(sender > recipient).to_bytes(12)
 
 
-def _stream(key: bytes, length: int) -> Words:
-    cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
-    return np.frombuffer(cipher.update(bytes(8 * length)), WORD)
+def _own_pad(seed: bytes) -> CipherContext:
+    """Stored sums are under this cipher, so it cannot change."""
+    return Cipher(algorithms.ChaCha20(seed, bytes(16)), None).encryptor()
+
+
+def _shared_pads(site: str, keys: Mapping[str, bytes]) -> Iterable[tuple[CipherContext, np.ufunc]]:
+    """These are most of a site's work, and processors make AES twice as fast as ChaCha20."""
+    for peer, key in keys.items():
+        yield Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor(), np.add if site < peer else np.subtract
+
+
+def _apply(words: Words, pads: Iterable[tuple[CipherContext, np.ufunc]]) -> None:
+    """Adds or subtracts each cipher's key stream, in place."""
+    zeros, stream = bytes(words.nbytes), np.empty(len(words), WORD)
+    for cipher, operation in pads:
+        cipher.update_into(zeros, stream.data.cast("B"))
+        operation(words, stream, out=words)
