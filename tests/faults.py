@@ -29,8 +29,8 @@ NODE_STAGES = [
     ("after", "pleura_node.privacy.ledger:Transaction.keep_update"),
     ("before", "pleura_node.privacy.ledger:_write_witness"),
     ("after", "pleura_node.federation.boundary:Boundary._round"),
-    ("before", "pleura_node.federation.flower:push_objects"),
-    ("after", "pleura_node.federation.flower:push_objects"),
+    ("before", "pleura_node.federation.flower:Link._push"),
+    ("after", "pleura_node.federation.flower:Link._push"),
     ("after", "pleura_shared.protocol.secure_aggregation:Pads.open"),
     ("before", "pleura_node.federation.boundary:Boundary._delivery"),
 ]

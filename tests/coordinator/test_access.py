@@ -13,6 +13,7 @@ import pytest
 from flwr.proto import fleet_pb2
 from flwr.supercore import telemetry
 from flwr.supernode import node_auth_http_interceptor
+from starlette.responses import StreamingResponse
 
 from pleura.phantom_sites import PhantomSite
 from pleura_coordinator.admin import sites
@@ -29,7 +30,7 @@ from pleura_node.federation.join import join
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import Invite, expiry, own_key
 from pleura_shared.phantom import Scanner
-from pleura_shared.protocol.messages import HEADERS, PROTOCOL_HEADER
+from pleura_shared.protocol.messages import HEADERS, MAX_INSTRUCTION_BYTES, PROTOCOL_HEADER
 from processes import free_port
 from support import is_open, needs, wait_for
 
@@ -155,6 +156,30 @@ def test_a_site_cannot_take_anothers_messages(coordinator, tmp_path):
     a, b = (poll(enrolled(tmp_path / site, invited(coordinator, site)), coordinator.address()) for site in "ab")
     with pytest.raises(httpx.HTTPStatusError, match="401"):
         a._fleet.PullMessages(fleet_pb2.PullMessagesRequest(node=b._activate()))
+
+
+def test_a_site_cannot_reply_as_another(coordinator, tmp_path):
+    a, b = (poll(enrolled(tmp_path / site, invited(coordinator, site)), coordinator.address()) for site in "ab")
+    reply = {"metadata": {"src_node_id": b._activate().node_id}}
+    with pytest.raises(httpx.HTTPStatusError, match="400"):
+        a._fleet.PushMessages(fleet_pb2.PushMessagesRequest(node=a._activate(), messages_list=[reply]))
+
+
+@pytest.mark.parametrize(
+    "headers", [{"content-length": str(2**40)}, {}, {"content-length": "1", "content-encoding": "gzip"}]
+)
+def test_a_site_reads_no_response_that_is_too_long_or_could_be(coordinator, tmp_path, monkeypatch, caplog, headers):
+    invite = invited(coordinator, "a")
+    node = enrolled(tmp_path / "a", invite)
+
+    async def route(*_):
+        return StreamingResponse([b"x"], headers=headers)
+
+    monkeypatch.setattr(gateway.Gateway, "_route", route)
+    with pytest.raises(PleuraError, match="of at most 8192 bytes"):
+        enrolled(tmp_path / "a", invite)
+    assert not poll(node, coordinator.address())._node
+    assert f"of at most {MAX_INSTRUCTION_BYTES} bytes" in caplog.text
 
 
 @pytest.mark.parametrize("days_left", [10, -0.5])

@@ -13,9 +13,7 @@ import msgpack
 import numpy as np
 import pydicom
 import pytest
-from flwr.app import ConfigRecord
-from flwr.proto.message_pb2 import PushObjectRequest
-from flwr.supercore.inflatable.inflatable_object import get_object_head_values_from_object_content
+from flwr.common.serde import message_from_proto
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
 from pleura_coordinator.admin.launch import launch
@@ -58,8 +56,7 @@ main()
 """
 ALLOWED_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-agent", "content-type", "content-length"}
 ALLOWED_HEADERS |= {"pleura-protocol"}
-ALLOWED_ROUTES = {"activate-node", "send-node-heartbeat", "pull-messages", "pull-object", "confirm-message-received"}
-ALLOWED_ROUTES |= {"push-messages", "push-object"}
+ALLOWED_ROUTES = {"activate-node", "send-node-heartbeat", "pull-messages", "push-messages"}
 ALLOWED_FIELDS = {
     "acceptance": {"kind", "run", "structures", "mask_key"},
     "receipt": {"kind", "run"},
@@ -142,14 +139,9 @@ def test_a_whole_runs_traffic_holds_only_the_allowed_fields(mock):
         assert all(re.fullmatch("flwr-(public-key|timestamp|signature).*", name) for name in names), names
         message = PROTOBUF_REQUEST_TYPES["POST", request.path].FromString(request.body)
         if request.path.endswith("push-messages"):
-            assert not any(reply.HasField("error") or reply.content.items for reply in message.messages_list)
-        if isinstance(message, PushObjectRequest):
-            kind = get_object_head_values_from_object_content(message.object_content)[0]
-            assert kind in ("Message", "RecordDict", "ConfigRecord")
-            if kind == "ConfigRecord":
-                record = ConfigRecord.inflate(message.object_content)
-                assert set(record) == {"body", "signature"}
-                replies.append(record["body"])
+            (reply,) = map(message_from_proto, message.messages_list)
+            assert {name: set(record) for name, record in reply.content.items()} == {"pleura": {"body", "signature"}}
+            replies.append(reply.content["pleura"]["body"])
 
     parsed = [msgpack.unpackb(reply) for reply in replies]
     assert [reply["kind"] for reply in parsed[:6]] == ["acceptance", "refusal", *["update"] * 3, "receipt"]

@@ -18,19 +18,16 @@ from pleura_coordinator.transport.flower import KEY_HEADER, FleetGrid, key_heade
 from pleura_shared import __version__
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import certified_key
-from pleura_shared.protocol.messages import MAX_BODY_BYTES, PROTOCOL, PROTOCOL_HEADER, Enrolment
+from pleura_shared.protocol.messages import MAX_BODY_BYTES, MAX_ENROLMENT_BYTES, PROTOCOL, PROTOCOL_HEADER, Enrolment
 
 FAILURES_A_MINUTE = 10  # to enrol, from one address
-_MAX_ENROLMENT_BYTES, _REMEMBERED_FAILURES = 8192, 10_000
+_REMEMBERED_FAILURES = 10_000
 _FLEET_PATHS = {
     "/v1/fleet/activate-node",
     "/v1/fleet/deactivate-node",
     "/v1/fleet/send-node-heartbeat",
     "/v1/fleet/pull-messages",
-    "/v1/fleet/pull-object",
-    "/v1/fleet/confirm-message-received",
     "/v1/fleet/push-messages",
-    "/v1/fleet/push-object",
 }
 log = logging.getLogger(__name__)
 
@@ -67,11 +64,11 @@ class Gateway:
 
     async def _route(self, request: Request) -> ASGIApp:
         """Decides before any body is read."""
-        enrolling = request.method == "POST" and request.url.path == "/enrol"
-        limit = _MAX_ENROLMENT_BYTES if enrolling else MAX_BODY_BYTES
+        enrolling = request.url.path == "/enrol"
+        limit = MAX_ENROLMENT_BYTES if enrolling else MAX_BODY_BYTES
         if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > limit:
             return PlainTextResponse(f"A body must state its length, of at most {limit} bytes.", 413)
-        if not enrolling and request.url.path not in _FLEET_PATHS:
+        if request.method != "POST" or not (enrolling or request.url.path in _FLEET_PATHS):
             return PlainTextResponse("Not found.", 404)
         if not enrolling and not self._is_from_a_member(request):
             return PlainTextResponse("This needs the certificate of an enrolled site.", 403)

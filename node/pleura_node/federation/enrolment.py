@@ -6,10 +6,11 @@ from cryptography.hazmat.primitives import hashes
 
 from pleura_node.federation.connection_errors import describe
 from pleura_node.federation.home import NodeHome, trusting_only
+from pleura_node.federation.response_limit import limit_responses
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import PEM, Address, Invite, is_due_for_renewal, own_key
-from pleura_shared.protocol.messages import HEADERS, Enrolment
+from pleura_shared.protocol.messages import HEADERS, MAX_ENROLMENT_BYTES, Enrolment
 
 _EXPLAINED = (400, 403, 429, 507)  # the coordinator's answer is a reason in words
 
@@ -32,7 +33,7 @@ def renew_if_due(home: NodeHome, coordinator: Address) -> None:
 def _fetch_certificate(home: NodeHome, coordinator: Address, secret: bytes) -> None:
     request = x509.CertificateSigningRequestBuilder(x509.Name([])).sign(own_key(home.key), hashes.SHA384())
     body = Enrolment(secret=secret, signing_request=request.public_bytes(PEM)).model_dump_json()
-    response = httpx.post(
-        f"{coordinator.url}/enrol", content=body, headers=HEADERS, verify=trusting_only(coordinator), timeout=30
-    )
+    with httpx.Client(headers=HEADERS, verify=trusting_only(coordinator), timeout=30) as client:
+        limit_responses(client, MAX_ENROLMENT_BYTES)
+        response = client.post(f"{coordinator.url}/enrol", content=body)
     write_atomically(home.certificate, response.raise_for_status().content, private=True)

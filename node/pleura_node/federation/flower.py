@@ -4,6 +4,7 @@ A stock SuperNode would download and run the coordinator's code. This loop calls
 """
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -11,20 +12,12 @@ from contextlib import suppress
 
 import httpx
 from flwr.app import ConfigRecord, Context, Message, RecordDict
-from flwr.app.message.message import remove_content_from_message
 from flwr.clientapp import ClientApp
-from flwr.common.serde import message_to_proto
+from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore import telemetry
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, no_object_id_recompute
-from flwr.supercore.inflatable.inflatable_protobuf_utils import (
-    make_confirm_message_received_fn_protobuf,
-    make_pull_object_fn_protobuf,
-    make_push_object_fn_protobuf,
-)
-from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.fleet_http_client import FleetHttpClient
@@ -33,9 +26,11 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from pleura_node.federation.connection_errors import describe
 from pleura_node.federation.enrolment import renew_if_due
 from pleura_node.federation.home import NodeHome, trusting_only
+from pleura_node.federation.response_limit import limit_responses
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import Address, PrivateKey, own_key, sign
-from pleura_shared.protocol.messages import HEADERS
+from pleura_shared.protocol.messages import HEADERS, MAX_INSTRUCTION_BYTES
+from pleura_shared.protocol.wire import signed_part
 
 _HEARTBEAT_EVERY, _HEARTBEAT_PROMISED = 3.0, 10.0  # Flower accepts no shorter promise
 RETRY_SECONDS, RENEWAL_CHECK_SECONDS = 2.0, 3600.0
@@ -51,7 +46,7 @@ def client_app(answer: Callable[[bytes], bytes], key: PrivateKey) -> ClientApp:
     def train(message: Message, _: Context) -> Message:
         asked = message.content.config_records.get("pleura", ConfigRecord()).get("body")
         body = answer(asked if isinstance(asked, bytes) else b"")
-        content = RecordDict({"pleura": ConfigRecord({"body": body, "signature": sign(key, body)})})
+        content = RecordDict({"pleura": ConfigRecord({"body": body, "signature": sign(key, signed_part(body))})})
         return Message(content, reply_to=message)
 
     return app
@@ -67,6 +62,7 @@ class Link:
         )
         self._fleet._client.follow_redirects = False
         self._fleet._client.headers.update(HEADERS)
+        limit_responses(self._fleet._client, MAX_INSTRUCTION_BYTES)
         self._home, self._coordinator, self._app = home, coordinator, client_app(answer, key)
         self._public_key = public_key_to_bytes(key.public_key())
         self._node: Node | None = None
@@ -124,28 +120,11 @@ class Link:
         pulled = self._fleet.PullMessages(fleet_pb2.PullMessagesRequest(node=node))
         if not pulled.messages_list:
             return
-        run, tree = pulled.messages_list[0].metadata.run_id, pulled.message_object_trees[0]
-        message = pull_and_inflate_object_from_tree(
-            tree,
-            make_pull_object_fn_protobuf(self._fleet.PullObject, node, run),
-            make_confirm_message_received_fn_protobuf(self._fleet.ConfirmMessageReceived, node, run),
-            return_type=Message,
-        )
-        message.metadata.__dict__["_message_id"] = tree.object_id
+        message = message_from_proto(pulled.messages_list[0])
+        run = message.metadata.run_id
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 0, run, node.node_id
+        self._push(self._app(message, Context(run, node.node_id, {}, RecordDict(), {})), node)
 
-        reply = self._app(message, Context(run, node.node_id, {}, RecordDict(), {}))
-        with no_object_id_recompute():  # or the weights are hashed a dozen times
-            self._push(reply, node, run)
-
-    def _push(self, reply: Message, node: Node, run: int) -> None:
-        reply.metadata.__dict__["_message_id"] = reply.object_id
-        pushed = self._fleet.PushMessages(
-            fleet_pb2.PushMessagesRequest(
-                node=node,
-                messages_list=[message_to_proto(remove_content_from_message(reply))],
-                message_object_trees=[get_object_tree(reply)],
-            )
-        )
-        push = make_push_object_fn_protobuf(self._fleet.PushObject, node, run, pushed.session_id)
-        push_objects(get_all_nested_objects(reply), push, object_ids_to_push=set(pushed.objects_to_push))
+    def _push(self, reply: Message, node: Node) -> None:
+        reply.metadata.__dict__["_message_id"] = secrets.token_hex(16)
+        self._fleet.PushMessages(fleet_pb2.PushMessagesRequest(node=node, messages_list=[message_to_proto(reply)]))

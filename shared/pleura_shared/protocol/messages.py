@@ -17,6 +17,8 @@ HEADERS = {PROTOCOL_HEADER: str(PROTOCOL)}
 MIN_PEERS = 3  # in a secure sum; with two, each could work out the other's part
 NONCE_BYTES = 16
 MAX_BODY_BYTES = 32 * 2**20  # room for a padded update of the largest network
+MAX_INSTRUCTION_BYTES = 64 * 2**20  # room for a model with several earlier networks of that size
+MAX_ENROLMENT_BYTES = 8192  # each way
 ALIASED = ConfigDict(validate_by_name=True, serialize_by_alias=True)  # for fields that have another name in JSON
 
 

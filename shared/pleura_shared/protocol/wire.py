@@ -1,5 +1,6 @@
 """Messages as bytes. They travel as MessagePack, which carries weights as they are, where JSON would need base64."""
 
+import hashlib
 from typing import TypeVar
 
 import msgpack
@@ -17,3 +18,8 @@ def encode(message: Record) -> bytes:
 def decode(kind: TypeAdapter[Kind], body: bytes) -> Kind:
     """Raises ValueError unless the body is one whole message of that kind."""
     return kind.validate_python(msgpack.unpackb(body))
+
+
+def signed_part(reply: bytes) -> bytes:
+    """What a site signs. Processors make a SHA-256 twice as fast as the signature's own hash."""
+    return b"pleura reply " + hashlib.sha256(reply).digest()
