@@ -62,7 +62,7 @@ def segment(network, path, out):
     for keyword in REQUIRED:  # highdicom reads them, even if they are empty
         dataset.setdefault(keyword, "")
     write_seg(dataset, [lungs & right, lungs & ~right, heart], out / f"{path.stem}-seg.dcm")
-    report = DerivedObjects(film, "plain", False).measurement_report(widths, pixel_size(film))
+    report = DerivedObjects(film, "plain", False, {}).measurement_report(widths, pixel_size(film))
     report.save_as(out / f"{path.stem}-sr.dcm")
     return path.stem, widths.ratio
 
