@@ -24,6 +24,7 @@ _forks.set_forkserver_preload(
 def _main(arguments, environment, folder, log, prepare):
     from pleura.cli import main
 
+    multiprocessing.current_process().daemon = False  # or it could start no workers
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)

@@ -8,7 +8,7 @@ from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 
 from pleura_node.imaging.film import Grey
-from pleura_node.outputs import to_png
+from pleura_node.png import to_png
 from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
 from pleura_shared.structures import DEFAULT
 

@@ -5,10 +5,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import cv2
-import numpy as np
-from numpy.typing import NDArray
-
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import digest
@@ -71,18 +67,3 @@ def flat_name(file: str) -> str:
     """A short, safe name for one input's outputs. It differs for equal names in different folders."""
     readable = re.sub(r"[^\w-]+", "_", Path(file).stem)[-48:]
     return f"{readable}-{digest(file.encode(errors='surrogateescape'))[:12]}"
-
-
-def to_png(pixels: NDArray) -> bytes:
-    """8-bit grey. A mask becomes 0 and 255, and has long runs without any filter."""
-    if pixels.dtype != bool:
-        return cv2.imencode(".png", pixels)[1].tobytes()
-    unfiltered = [cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_NONE]
-    return cv2.imencode(".png", pixels.view("u1") * 255, unfiltered)[1].tobytes()
-
-
-def from_png(content: bytes) -> NDArray[np.bool_]:
-    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_GRAYSCALE) if content else None
-    if pixels is None:
-        raise PleuraError("One of this film's masks is damaged. Delete it, and run `pleura segment` again.")
-    return pixels > 0

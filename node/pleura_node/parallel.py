@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -19,11 +19,14 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
     with ExitStack() as stack:
         torch.set_num_threads(max(1, threads // WORKERS))
         stack.callback(torch.set_num_threads, threads)
-        pool = stack.enter_context(ThreadPoolExecutor(WORKERS))
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * WORKERS:
-                yield pending.popleft().result()
-        while pending:
+        yield from in_order(stack.enter_context(ThreadPoolExecutor(WORKERS)), work, items, ahead=2 * WORKERS)
+
+
+def in_order(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
+    pending: deque[Future[Result]] = deque()
+    for item in items:
+        pending.append(pool.submit(work, item))
+        if len(pending) > ahead:
             yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()

@@ -8,10 +8,10 @@ import torch
 from pleura_node.imaging.discovery import find_files, without_suffix
 from pleura_node.imaging.faults import while_processing
 from pleura_node.imaging.film import Film, Grey, UnusableFile, resample
-from pleura_node.imaging.provenance import read_note, with_note
 from pleura_node.imaging.reader import read_film
-from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_output, to_png, write_output
+from pleura_node.outputs import TRANSLATIONS_MARKER, claim_folder, flat_name, is_output, write_output
 from pleura_node.parallel import in_parallel
+from pleura_node.png import read_note, to_png, with_note
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError, listing
 from pleura_shared.identity import digest

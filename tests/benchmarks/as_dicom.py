@@ -11,7 +11,7 @@ from pydicom import uid
 
 from pleura.phantom_sites import PhantomSite
 from pleura_node.datasets.folder import LabelledFolder
-from pleura_node.outputs import to_png
+from pleura_node.png import to_png
 from pleura_shared.phantom import Scanner
 
 NOISE = 1 / 255  # an enlarged picture is smooth, and would be quicker to decode than a real film

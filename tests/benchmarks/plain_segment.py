@@ -1,6 +1,6 @@
 """The peer of `pleura segment`: a plain loop of pydicom, MONAI, the same network and highdicom.
 
-It writes the same outputs, but has no quality control. Its SR is made by the same highdicom calls as ours.
+It writes the same outputs, but has no quality control.
 Usage: FOLDER OUT [PART PARTS]
 """
 
@@ -16,12 +16,11 @@ from monai import transforms
 from PIL import Image
 from pydicom.pixels import apply_modality_lut, apply_voi_lut
 from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
 from skimage.segmentation import mark_boundaries
 
-from pleura_node.imaging.film import Film
 from pleura_node.imaging.identity import REQUIRED
-from pleura_node.segmentation.dicom_objects import DerivedObjects
-from pleura_node.segmentation.measurement import measure, pixel_size
+from pleura_node.segmentation.measurement import measure
 from pleura_shared.model.file import Model
 
 PREPARE = transforms.Compose([transforms.ScaleIntensity(), transforms.Resize((256, 256), mode="area")])
@@ -44,6 +43,28 @@ def write_seg(source, segments, path):
     highdicom.seg.Segmentation([source], frames, "BINARY", described, *identity, omit_empty_frames=False).save_as(path)
 
 
+def write_sr(source, widths, path):
+    sr = highdicom.sr
+
+    def code(meaning):
+        return Code(meaning.upper(), "99PLAIN", meaning)
+
+    measurements = [sr.Measurement(code("Ratio"), round(widths.ratio, 3), Code("{ratio}", "UCUM", "ratio"))]
+    for name, span in (("Heart width", widths.heart), ("Chest width", widths.chest)):
+        ends = np.array([[span.start, span.row], [span.end, span.row]], float)
+        line = sr.CoordinatesForMeasurement("POLYLINE", ends, sr.SourceImageForRegion.from_source_image(source))
+        width = round(span.width * source.ImagerPixelSpacing[1], 1)
+        measurements.append(sr.Measurement(code(name), width, Code("mm", "UCUM", "mm"), referenced_coordinates=[line]))
+    group = sr.MeasurementsAndQualitativeEvaluations(
+        sr.TrackingIdentifier(highdicom.UID(), "Ratio"),
+        measurements=measurements,
+        source_images=[sr.SourceImageForMeasurementGroup.from_source_image(source)],
+    )
+    observer = sr.ObserverContext(codes.DCM.Device, sr.DeviceObserverIdentifyingAttributes(highdicom.UID()))
+    report = sr.MeasurementReport(sr.ObservationContext(observer_device_context=observer), code("Chest film"), [group])
+    sr.ComprehensiveSR([source], report, highdicom.UID(), 2, highdicom.UID(), 1, "plain").save_as(path)
+
+
 @torch.no_grad()
 def segment(network, path, out):
     dataset = pydicom.dcmread(path)
@@ -57,13 +78,12 @@ def segment(network, path, out):
     overlay = mark_boundaries(np.asarray(image[0]), np.asarray(small[0] + 2 * small[1]).astype(int))
     Image.fromarray((overlay * 255).astype(np.uint8)).resize((512, 512)).save(out / f"{path.stem}.jpg")
 
-    film, widths = Film(pixels, header=dataset), measure({"lungs": lungs, "heart": heart})
+    widths = measure({"lungs": lungs, "heart": heart})
     right = np.arange(lungs.shape[1]) < np.flatnonzero(lungs.any(0)).mean()
     for keyword in REQUIRED:  # highdicom reads them, even if they are empty
         dataset.setdefault(keyword, "")
     write_seg(dataset, [lungs & right, lungs & ~right, heart], out / f"{path.stem}-seg.dcm")
-    report = DerivedObjects(film, "plain", False, {}).measurement_report(widths, pixel_size(film))
-    report.save_as(out / f"{path.stem}-sr.dcm")
+    write_sr(dataset, widths, out / f"{path.stem}-sr.dcm")
     return path.stem, widths.ratio
 
 

@@ -14,7 +14,7 @@ from pydicom.sr.coding import Code
 
 import pleura
 from odd_dicom import assert_conformant, with_bytes
-from pleura_node.segmentation.dicom_objects import to_bytes
+from pleura_node.segmentation.dicom_form import to_bytes
 from pleura_shared.model.file import Model
 from pleura_shared.structures import structure
 from support import ROOT, needs, phantom, radiograph, save
@@ -102,6 +102,19 @@ def test_each_object_carries_the_films_own_bytes(segmenter, tmp_path, character_
         assert {keyword: saved.get_item(keyword).value for keyword in values} == values
         assert saved.get("SpecificCharacterSet") == character_set
         assert saved.StudyInstanceUID == film.StudyInstanceUID
+
+
+def test_nothing_of_one_film_passes_into_the_next_ones_objects(segmenter):
+    films = radiograph(patient="first"), radiograph(phantom(4)[0], patient="second")
+    found = [segmenter.segment(film) for film in films]
+    for make in (pleura.Findings.seg, pleura.Findings.sr):
+        first, second = (pydicom.dcmread(io.BytesIO(to_bytes(make(findings)))) for findings in found)
+        uids = [{one.value for one in made.iterall() if one.VR == "UI"} for made in (first, second)]
+        assert sum(not shared.keyword for shared in uids[0] & uids[1]) == (make is pleura.Findings.sr)  # the device's
+        assert {films[1].StudyInstanceUID, films[1].SeriesInstanceUID, films[1].SOPInstanceUID} <= uids[1] - uids[0]
+        assert second.PatientID == "second" and b"first" not in to_bytes(second)
+    figures = [one.value for one in second.iterall() if one.keyword == "NumericValue"]
+    assert figures == [round(found[1].ctr, 3), *(found[1].measurements[f"{x}_width_mm"] for x in ("heart", "chest"))]
 
 
 def test_a_name_that_was_set_in_memory_survives(segmenter):

@@ -16,7 +16,7 @@ from mishaps import faulty_decoder
 from odd_dicom import with_bytes
 from pleura_node.pacs.inbox import MAX_CRASHES
 from pleura_node.pacs.peers import Caller, Destination
-from pleura_node.segmentation.dicom_objects import to_bytes
+from pleura_node.segmentation.dicom_form import to_bytes
 from pleura_shared.errors import PleuraError
 from processes import free_port
 from support import is_open, needs, overlap, phantom, radiograph, read_results, wait_for

@@ -22,7 +22,7 @@ from odd_dicom import with_bytes
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.imaging.header import SIDE_VIEW_CODES
 from pleura_node.imaging.reader import read_film
-from pleura_node.segmentation.dicom_objects import to_bytes
+from pleura_node.segmentation.dicom_form import to_bytes
 from support import phantom, radiograph, read_results, save
 
 GREY = phantom()[0]

@@ -1,6 +1,7 @@
 import struct
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import tifffile
@@ -12,7 +13,7 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import apply_voi_lut
 
 from pleura_node.imaging.discovery import find_files
-from pleura_node.imaging.film import UnusableFile
+from pleura_node.imaging.film import UnusableFile, resample
 from pleura_node.imaging.greyscale import grey_levels
 from pleura_node.imaging.reader import read_film
 from support import phantom, radiograph, save
@@ -170,6 +171,13 @@ def test_a_cut_off_file_is_never_read_as_a_film(tmp_path_factory, share, syntax)
         read_film(path)
 
 
+@pytest.mark.parametrize("shape", [(2048, 1685), (1027, 1201), (769, 3001)])
+def test_a_large_film_shrinks_to_the_means_of_its_areas(shape):
+    rows, columns = np.indices(shape, np.float32)
+    plane = np.sin(rows / 40) * np.sin(columns / 40)
+    assert np.abs(resample(plane, 256, 256) - cv2.resize(plane, (256, 256), interpolation=cv2.INTER_AREA)).max() < 0.02
+
+
 def test_a_link_loop_ends(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a" / "film").touch()
@@ -221,3 +229,10 @@ def test_one_of_several_voi_tables_and_a_round_shutter(tmp_path):
     film = read(dataset, tmp_path).grey
     assert not film[:40, :40].any()
     np.testing.assert_allclose(film[100:300, 100:300], GREY[100:300, 100:300], atol=0.005)
+
+
+@pytest.mark.parametrize("shape", [(401, 381), (400, 382), (399, 380)])
+def test_a_coarse_jpeg_2000_is_the_film_less_its_finest_detail(shape):
+    dataset = radiograph(cv2.GaussianBlur(cv2.resize(phantom()[0], shape), (0, 0), 3))
+    dataset.compress(uid.JPEG2000Lossless)
+    assert 0 < np.abs(read_film(dataset, detail=90).grey - read_film(dataset).grey).mean() < 0.002

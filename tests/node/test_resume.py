@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -11,8 +12,10 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
+from mishaps import faulty_decoder
 from pleura_node.imaging.discovery import stamp
-from pleura_node.outputs import from_png, to_png
+from pleura_node.png import from_png
+from pleura_node.results.replacing import as_the_first_release_wrote
 from pleura_node.results.segment import Shard, segment_folder
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.file import Model
@@ -35,18 +38,39 @@ def other_model(tmp_path_factory):
     return path
 
 
+def children(command):
+    return [path for path in Path("/proc").glob("[0-9]*") if status(path)[1] == str(command.process.pid)]
+
+
+def is_alive(process):
+    return status(process)[0] not in "XZ"
+
+
+def status(process):
+    """Its state and its parent, among other things."""
+    try:
+        return (process / "stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return "X", ""
+
+
 def segs(out):
     """Each SEG has a new UID, so equal bytes show that it was not made again."""
     return {file: (out / row["seg"]).read_bytes() for file, row in read_results(out).items() if row["seg"]}
 
 
-def test_a_killed_run_keeps_its_work(films, tmp_path, start):
+@pytest.mark.parametrize("cores", ["1", "3"])
+def test_a_killed_run_keeps_its_work(films, tmp_path, start, monkeypatch, cores):
+    monkeypatch.setenv("OMP_NUM_THREADS", cores)
     out = tmp_path / "out"
     for number in range(12, 40):
         shutil.copy(films / "0.dcm", films / f"{number}.dcm")
     run = start("segment", films, "--out", out)
     wait_for(lambda: len(list(out.glob("sr/*.dcm"))) >= 5)
+    workers = children(run)
+    assert len(workers) == {"1": 0, "3": 3}[cores]
     run.kill()
+    wait_for(lambda: not any(map(is_alive, workers)), 20)
     done = {path.stem: (out / "seg" / f"{path.stem}.dcm").read_bytes() for path in out.glob("sr/*.dcm")}
     assert len(done) < 40
     (out / "seg" / ".0123.partial").touch()
@@ -54,6 +78,23 @@ def test_a_killed_run_keeps_its_work(films, tmp_path, start):
     assert "40 ok" in pleura("segment", films, "--out", out)
     assert all((out / "seg" / f"{name}.dcm").read_bytes() == content for name, content in done.items())
     assert len(list((out / "seg").iterdir())) == 40
+
+
+def test_processes_give_the_table_that_threads_give(films, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    (films / "notes.txt").write_text("No film.")
+    pleura("segment", films, "--out", tmp_path / "forked")
+    segment_folder(films, tmp_path / "threaded")
+    assert list(read_results(tmp_path / "forked").items()) == list(read_results(tmp_path / "threaded").items())
+
+
+def test_a_worker_that_dies_gets_one_clear_line(films, tmp_path, start, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    save(radiograph(patient="FATAL"), films / "9.dcm")
+    run = start("segment", films, "--out", tmp_path / "out", prepare=faulty_decoder)
+    assert run.wait() == 1
+    assert run.err.startswith("Error: A worker process died") and run.err.count("\n") == 1
+    assert list(tmp_path.glob("out/sr/*.dcm"))
 
 
 def test_what_changed_is_done_again_and_nothing_else(films, tmp_path, other_model):
@@ -124,7 +165,7 @@ def test_a_folder_of_the_first_release_loses_nothing(tmp_path):
     next(out.glob(".receipts/*")).write_text(json.dumps(old_receipt))
     (out / "seg").chmod(0o755)
     heart = out / first.outputs["heart_mask"]
-    heart.write_bytes(to_png(from_png(heart.read_bytes())))  # that release put no note in a mask
+    heart.write_bytes(as_the_first_release_wrote(from_png(heart.read_bytes())))
     corrected, old_seg = correct(out / first.outputs["lungs_mask"]), segs(out)["a.dcm"]
     path.chmod(0o400)
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pleura.cli import coordinator, films, models, node, review
 from pleura.cli.options import group, show
 from pleura.lifeline import hold_lifeline
+from pleura.process import skip_teardown
 from pleura_shared import __version__
 from pleura_shared.errors import PleuraError, explain
 
@@ -70,6 +71,10 @@ def main() -> None:
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
     try:
         app(prog_name="pleura")
+    except SystemExit as end:
+        if not end.code:
+            skip_teardown()
+        raise
     except (PleuraError, OSError) as error:
         sys.exit(f"Error: {error}")
     except ValidationError as error:

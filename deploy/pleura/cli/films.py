@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from pleura.allocator import reuse_freed_memory
 from pleura.cli.options import (
     Films,
     FolderOut,
@@ -23,6 +22,7 @@ from pleura.cli.options import (
     show,
     show_json,
 )
+from pleura.process import importing, reuse_freed_memory
 from pleura_shared.errors import PleuraError
 
 app = typer.Typer()
@@ -55,11 +55,13 @@ def segment(
 
     It writes masks, DICOM SEG and SR, a table and a report. Run it again to resume.
     """
-    from pleura_node.results.segment import segment_folder
-    from pleura_node.results.table import Extras, tally
+    with importing():
+        from pleura_node.results.segment import segment_folder
+        from pleura_node.results.table import Extras, tally
 
     reuse_freed_memory()
-    rows = segment_folder(folder, out, model, shard, structures, Extras(identifiers=identifiers, crops=crops))
+    extras = Extras(identifiers=identifiers, crops=crops)
+    rows = segment_folder(folder, out, model, shard, structures, extras, fork=True)
     show([f"{tally(rows)}. The report is {out / 'report.html'}"])
 
 
@@ -81,8 +83,9 @@ def listen(
 
     Each film's SEG, SR and overlay go to --send-to.
     """
-    from pleura_node.pacs.listen import listen
-    from pleura_node.pacs.tls import Tls
+    with importing():
+        from pleura_node.pacs.listen import listen
+        from pleura_node.pacs.tls import Tls
 
     tls = Tls.load(tls_cert, tls_key, tls_ca)
     with suppress(KeyboardInterrupt):
@@ -157,7 +160,8 @@ def translate(
     to: Annotated[str, typer.Option(metavar="SITE", help="One of the sites that trained it.")],
 ) -> None:
     """Redraw films in another site's style, as PNG."""
-    from pleura_node.translation import translate_folder
+    with importing():
+        from pleura_node.translation import translate_folder
 
     show([f"Wrote {translate_folder(folder, out, model, to)} films to {out}."])
 

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from pleura.allocator import reuse_freed_memory
 from pleura.cli.options import (
     Epsilon,
     Json,
@@ -21,6 +20,7 @@ from pleura.cli.options import (
     show,
     show_json,
 )
+from pleura.process import reuse_freed_memory
 from pleura_shared.errors import PleuraError
 from pleura_shared.protocol.messages import ROUNDS
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pleura.cli.options import examples, show
+from pleura.process import importing
 
 app = typer.Typer()
 
@@ -25,7 +26,8 @@ def review(
 
     What you correct or accept becomes a label, for `adapt`, `evaluate` and `node join`.
     """
-    from pleura_node.review.serve import serve_review
+    with importing():
+        from pleura_node.review.serve import serve_review
 
     def announce(address: str) -> None:
         show([f"Review at {address}", "Keep that address to yourself. Ctrl-C stops, and loses nothing."])

@@ -17,9 +17,9 @@ from pleura_node.datasets.volumes import is_volume, read_volume
 from pleura_node.imaging.discovery import find_files, without_suffix
 from pleura_node.imaging.faults import while_reading
 from pleura_node.imaging.film import GREY, Film, InputFormat, Mask
-from pleura_node.imaging.provenance import BY_A_MODEL, read_note
 from pleura_node.imaging.reader import read_film
 from pleura_node.outputs import is_output, is_results_folder
+from pleura_node.png import BY_A_MODEL, read_note
 from pleura_shared.errors import PleuraError, listing
 from pleura_shared.records import fold
 from pleura_shared.structures import DEFAULT, KNOWN

@@ -111,13 +111,13 @@ def _check_jpeg(dataset: Dataset) -> None:
 def _coarse(dataset: Dataset, picture: Image.Image, detail: int) -> NDArray[np.integer] | None:
     """JPEG 2000 holds each halved size too, and the finest two take nine tenths of the time. None if it cannot be."""
     rows, columns, stream = dataset.Rows, dataset.Columns, get_j2k_parameters(_frame(dataset))
-    # Pillow works out a quartered size wrongly if a side leaves a remainder of 1.
-    step = 4 if max(rows, columns) >= 4 * detail and 1 not in (rows % 4, columns % 4) else 2
+    step = 4 if max(rows, columns) >= 4 * detail else 2
     unsigned = picture.mode == "I;16" and not dataset.PixelRepresentation and not stream.get("is_signed")
     plain = unsigned and stream.get("precision") == dataset.BitsStored and "PixelPaddingValue" not in dataset
     if not plain or max(rows, columns) < step * detail:
         return None
     try:
+        picture._size = columns + -columns % step, rows + -rows % step  # Pillow would round what must be rounded up
         picture.reduce = step // 2  # type: ignore[method-assign, assignment]
         picture.load()
     except OSError:  # it holds too few sizes, or is damaged, which the full decoder will say

@@ -1,6 +1,7 @@
 """A radiograph, read and turned upright."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -13,6 +14,7 @@ Grey = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 MIN_SIDE = 64
 MAX_PIXELS = 100_000_000
+_LARGE = 2**20  # pixels
 
 
 class UnusableFile(PleuraError):
@@ -27,6 +29,10 @@ def check_size(rows: int, columns: int) -> None:
 
 
 def resample(plane: NDArray, rows: int, columns: int) -> NDArray:
+    down, across = rows / plane.shape[0], columns / plane.shape[1]
+    if plane.size > _LARGE and max(down, across) < 1 / 3:  # OpenCV halves far faster than it shrinks by other factors
+        half = cv2.resize(plane, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        return cv2.resize(half, None, fx=2 * across, fy=2 * down, interpolation=cv2.INTER_AREA)
     shrinking = rows <= plane.shape[0] and columns <= plane.shape[1]
     return cv2.resize(plane, (columns, rows), interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
 
@@ -133,7 +139,7 @@ class Film:
         """What is in the frame: (side, side), or (3, side, side) in colour."""
         side = input_format.side
         if not input_format.colour:
-            return resample(self.frame.cut(self.grey), side, side)
+            return self._square.copy() if side == GREY.side else resample(self.frame.cut(self.grey), side, side)
         channels = [self.grey] * 3 if self.rgb is None else self.rgb
         return np.stack([resample(self.frame.cut(channel), side, side) for channel in channels])
 
@@ -141,6 +147,10 @@ class Film:
         """A mask on the same square, with 255 for a pixel that is wholly inside."""
         upright = self.frame.cut(self.orientation.upright(stored)).view(np.uint8) * np.uint8(255)
         return resample(upright, input_format.side, input_format.side)
+
+    @cached_property
+    def _square(self) -> Grey:
+        return resample(self.frame.cut(self.grey), GREY.side, GREY.side)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

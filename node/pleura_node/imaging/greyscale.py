@@ -6,7 +6,6 @@ The pipeline runs once over the range of stored values, and the image is then lo
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
-from scipy.special import expit
 
 from pleura_node.imaging.film import Grey, Mask, UnusableFile
 from pleura_node.imaging.header import items, number, numbers, text, values
@@ -64,7 +63,7 @@ def grey_levels(stored: NDArray[np.integer], header: Dataset) -> tuple[Grey, lis
     inverse, shape = text(header, "PhotometricInterpretation") == "MONOCHROME1", text(header, "PresentationLUTShape")
     if shape and inverse != (shape == "INVERSE"):
         notes.append("its two polarity tags disagree")
-    grey = np.where(padding, 0, 1 - table if inverse else table).astype(np.float32)[index]
+    grey = np.where(padding, 0, 1 - table if inverse else table).astype(np.float32).take(index, mode="wrap")
     if hidden is not None:
         grey[hidden] = 0
     return grey, notes
@@ -98,7 +97,7 @@ def _display(physical: NDArray, header: Dataset) -> NDArray | None:
         return None
     function = text(header, "VOILUTFunction")
     if function == "SIGMOID":
-        return expit(4 * (physical - centre) / width)
+        return 0.5 + 0.5 * np.tanh(2 * (physical - centre) / width)
     if function != "LINEAR_EXACT":
         centre, width = centre - 0.5, max(width - 1, 1e-6)
     return np.clip((physical - centre) / width + 0.5, 0, 1)

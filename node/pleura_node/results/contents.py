@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from pleura_node.imaging.provenance import BY_A_MODEL, with_note
-from pleura_node.outputs import to_png
+from pleura_node.png import BY_A_MODEL, to_png, with_note
 from pleura_node.results.table import CROPS, IDENTIFIERS, Extras, Row
 from pleura_node.segmentation.delineation import Delineation
-from pleura_node.segmentation.dicom_objects import to_bytes
+from pleura_node.segmentation.dicom_form import to_bytes
 
 
 @dataclass(frozen=True)

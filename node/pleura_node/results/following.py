@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pleura_node.imaging.film import Film, InputFormat, Mask
 from pleura_node.imaging.reader import read_film
-from pleura_node.outputs import RECEIPTS, from_png
+from pleura_node.outputs import RECEIPTS
+from pleura_node.png import from_png
 from pleura_node.results.contents import Output, describe
 from pleura_node.results.receipts import Receipt, Receipts, Unreviewed
 from pleura_node.results.reviews import Review

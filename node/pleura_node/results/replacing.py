@@ -6,7 +6,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from pleura_node.outputs import EARLIER, make_folders, to_png
+from pleura_node.imaging.film import Mask
+from pleura_node.outputs import EARLIER, make_folders
 from pleura_node.results.receipts import Receipt, checksum
 from pleura_shared.identity import digest
 
@@ -52,4 +53,9 @@ def _was_corrected(receipt: Receipt, name: str, content: bytes) -> bool:
     if not name.endswith(".png"):
         return False
     pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_GRAYSCALE)
-    return pixels is not None and to_png(pixels > 0) != content
+    return pixels is not None and as_the_first_release_wrote(pixels > 0) != content
+
+
+def as_the_first_release_wrote(mask: Mask) -> bytes:
+    unfiltered = [cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_NONE]
+    return cv2.imencode(".png", mask.view("u1") * 255, unfiltered)[1].tobytes()

@@ -7,7 +7,8 @@ from typing import Self
 
 from pleura_node.imaging.film import Mask
 from pleura_node.imaging.likeness import Likeness
-from pleura_node.outputs import flat_name, from_png, make_folders
+from pleura_node.outputs import flat_name, make_folders
+from pleura_node.png import from_png
 from pleura_node.results.receipts import Receipt
 from pleura_node.segmentation.dicom_objects import Involvement
 from pleura_shared.identity import digest

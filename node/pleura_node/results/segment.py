@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,6 +12,7 @@ from pleura_node.imaging.discovery import find_files
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.outputs import TABLE_LOCK, is_output
 from pleura_node.parallel import in_parallel
+from pleura_node.processes import in_processes
 from pleura_node.results.store import Store
 from pleura_node.results.table import NO_EXTRAS, Extras, Row
 from pleura_shared.errors import PleuraError
@@ -45,10 +47,13 @@ def segment_folder(
     shard: str = "1/1",
     structures: str | Iterable[str] | None = None,
     extras: Extras = NO_EXTRAS,
+    *,
+    fork: bool = False,
 ) -> list[Row]:
     """Every file gets a row. One that cannot be segmented gets the reason, and the run goes on.
 
     Work that is already in `out` is kept. The table and the rows that are returned cover every shard that is there.
+    A program that may `fork` uses every core, and not only the few that threads can.
     """
     part = Shard.parse(shard)
     files = [path.relative_to(folder).as_posix() for path in find_files(folder, skip=is_output)]
@@ -71,8 +76,8 @@ def segment_folder(
         due = [file for file, row in known.items() if row is None or not row.outputs]
         if done := len(known) - len(due):
             say(f"{done} of {len(known)} files were done already.")
-        for made in track(in_parallel(segment, due), "Segmenting", len(known), done):
-            known[made.file] = made
+        with in_processes(segment, due) if fork else nullcontext(in_parallel(segment, due)) as made:
+            known |= {row.file: row for row in track(made, "Segmenting", len(known), done)}
 
         with lock(out / TABLE_LOCK):  # so that the last shard to finish is the last to write
             rows = [row for file in files if (row := known.get(file) or recall(file))]

@@ -12,7 +12,8 @@ from pleura_node.imaging import header
 from pleura_node.imaging.discovery import stamp
 from pleura_node.imaging.film import Film, InputFormat, Mask, UnusableFile
 from pleura_node.imaging.likeness import Likeness
-from pleura_node.outputs import LISTING, RECEIPTS, REVIEWS, TABLE_LOCK, to_png
+from pleura_node.outputs import LISTING, RECEIPTS, REVIEWS, TABLE_LOCK
+from pleura_node.png import to_png
 from pleura_node.results.following import follow, model_masks, read_as_shown
 from pleura_node.results.listing import Listing
 from pleura_node.results.receipts import Receipt, Receipts, file_checksum

@@ -136,11 +136,11 @@ class Delineation:
                 parts[name] = (mask,)
         return parts
 
-    def _segments(self, name: str) -> list[Segment]:
+    def _segments(self, name: str) -> list[tuple[Segment, Mask]]:
         entry = structure(name)
         named = [(side.meaning, side) for side in entry.sides] if entry.sides else [(_label(name), entry.code)]
         parts = zip(named, self._parts[name], strict=True)
-        return [Segment(label, code, entry.colour, mask, self.by_person.get(name)) for (label, code), mask in parts]
+        return [(Segment(label, code, entry.colour, self.by_person.get(name)), mask) for (label, code), mask in parts]
 
 
 def _label(name: str) -> str:

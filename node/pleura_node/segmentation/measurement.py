@@ -128,7 +128,8 @@ def right_and_left(pair: Mask) -> tuple[Mask, Mask]:
 def right_half(pair: Mask, rows: int, columns: int) -> Mask:
     """The pixels of a larger grid that are nearer to the right side than to the left."""
     right, left = (cv2.distanceTransform((~side).view(np.uint8), cv2.DIST_L2, 3) for side in right_and_left(pair))
-    return cv2.resize((right < left).view(np.uint8), (columns, rows), interpolation=cv2.INTER_NEAREST).view(bool)
+    nearer = (right < left).take(np.arange(columns) * pair.shape[1] // columns, 1)
+    return nearer.take(np.arange(rows) * pair.shape[0] // rows, 0)
 
 
 def pixel_size(film: Film) -> PixelSize | None:
