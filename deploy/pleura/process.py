@@ -13,7 +13,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def reuse_freed_memory() -> None:
-    """Otherwise each film's large arrays go back to the kernel and are zeroed anew, for a sixth of the time."""
+    """Otherwise large arrays, such as a film's or a message's, go back to the kernel and are zeroed anew."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)

@@ -90,6 +90,8 @@ def test_the_fleet_needs_a_members_own_certificate(coordinator, tmp_path):
     assert post(coordinator, "/v1/fleet/pull-messages", certificate_of=b, key_of=a) == 403
     assert post(coordinator, "/v1/control/start-run", certificate_of=a, key_of=a) == 404
     assert post(coordinator, "/v1/fleet/pull-messages", certificate_of=a, key_of=a, headers={}) == 426
+    assert post(coordinator, "/v1/fleet/pull-messages", certificate_of=a, key_of=a, content=b"\xff") == 400
+    assert post(coordinator, "/v1/fleet/pull-messages", certificate_of=a, key_of=a) == 401  # it is not signed
     assert post(coordinator, "/enrol", content=b"x" * 10_000) == 413
     assert post(coordinator, "/enrol", content=b"{}") == 400
 

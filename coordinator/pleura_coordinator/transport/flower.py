@@ -7,22 +7,26 @@ import asyncio
 import base64
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated
+from functools import partial
+from typing import Any
 
-from fastapi import APIRouter, FastAPI, HTTPException
+from fastapi import HTTPException
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.fleet_pb2 import (
     ActivateNodeRequest,
     ActivateNodeResponse,
+    DeactivateNodeRequest,
+    DeactivateNodeResponse,
     PullMessagesRequest,
     PullMessagesResponse,
     PushMessagesRequest,
     PushMessagesResponse,
 )
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest, SendNodeHeartbeatResponse
 from flwr.server.superlink.linkstate import LinkStateFactory
 from flwr.supercore import telemetry
 from flwr.supercore.constant import (
@@ -35,15 +39,17 @@ from flwr.supercore.constant import (
 from flwr.supercore.error import http_error_translator
 from flwr.supercore.object_store import ObjectStoreFactory
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supercore.protobuf.routing import ProtobufRoute
-from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_DEPENDENCY, ProtobufTranslationMiddleware
+from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
+from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES, ProtobufTranslationMiddleware
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid import InMemoryGrid
-from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
-from flwr.superlink.routers.fleet.router import router
+from flwr.superlink.routers.fleet.node_auth import authenticate_node
 from flwr.superlink.servicer.fleet import fleet_handlers
-from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from pleura_coordinator.state.roster import Member
 from pleura_shared.identity import PublicKey, is_signed
@@ -52,7 +58,6 @@ from pleura_shared.protocol.wire import signed_part
 KEY_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER
 POLL_SECONDS = 5  # that a site's poll is held open while there is nothing for it
 _HEARTBEAT_SECONDS = 10
-_BODY = PROTOBUF_REQUEST_DEPENDENCY
 
 
 def key_header(key: PublicKey) -> str:
@@ -74,20 +79,20 @@ class FleetGrid(InMemoryGrid):
         self._members: dict[str, tuple[int, str]] = {}  # by certificate: the node's id and its key header
         self._polls: dict[int, Callable[[], object]] = {}  # by node: a way to wake the poll that it has open
         self._arrival, self._registering = threading.Event(), threading.Lock()
+        self.routes: dict[str, Callable[[Any], Awaitable[Any]]] = {
+            "/v1/fleet/activate-node": self._activate,
+            "/v1/fleet/deactivate-node": self._deactivate,
+            "/v1/fleet/send-node-heartbeat": self._heartbeat,
+            "/v1/fleet/pull-messages": self._pull,
+            "/v1/fleet/push-messages": self._push,
+        }
         self._open_run()
 
-    def app(self) -> FastAPI:
-        own = APIRouter(prefix=router.prefix, route_class=ProtobufRoute)
-        own.post("/activate-node")(self._activate)
-        own.post("/pull-messages")(self._pull)
-        own.post("/push-messages")(self._push)
-        app = FastAPI(openapi_url=None)
-        app.state.linkstate_factory, app.state.enable_supernode_auth = self._factory, True
-        app.include_router(own)  # ahead of Flower's routes of the same names
-        app.include_router(router)
-        app.add_middleware(NodeAuthMiddleware)
-        app.add_middleware(ProtobufTranslationMiddleware)
-        app.add_middleware(BaseHTTPMiddleware, dispatch=http_error_translator)
+    def app(self) -> Starlette:
+        """Flower's checks and handlers, without the threads and tasks that its router would use for each request."""
+        endpoint = partial(http_error_translator, call_next=self._call)
+        app = Starlette(routes=[Route(path, endpoint, methods=["POST"]) for path in self.routes])
+        app.state.linkstate_factory = self._factory
         return app
 
     def node_id(self, member: Member) -> int:
@@ -152,7 +157,15 @@ class FleetGrid(InMemoryGrid):
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = run.primary_task_id, run_id, SUPERLINK_NODE_ID
         self.set_run(run)
 
-    async def _activate(self, asked: Annotated[ActivateNodeRequest, _BODY]) -> ActivateNodeResponse:
+    async def _call(self, request: Request) -> Response:
+        path = request.url.path
+        asked = ProtobufTranslationMiddleware._parse_request(await request.body(), PROTOBUF_REQUEST_TYPES["POST", path])
+        request.state.protobuf_request = asked
+        authenticate_node(request)
+        answer = await self.routes[path](asked)
+        return Response(answer.SerializeToString(), media_type=PROTOBUF_MEDIA_TYPE)
+
+    async def _activate(self, asked: ActivateNodeRequest) -> ActivateNodeResponse:
         """Flower would keep a restarted site out for 20 s, thinking it still online."""
         node_id = self.state.get_node_id_by_public_key(asked.public_key) or 0
         self.state.deactivate_node(node_id)
@@ -161,7 +174,13 @@ class FleetGrid(InMemoryGrid):
         self.state.delete_messages(self._unread(node_id))
         return fleet_handlers.activate_node(asked, self.state)
 
-    async def _pull(self, asked: Annotated[PullMessagesRequest, _BODY]) -> PullMessagesResponse:
+    async def _deactivate(self, asked: DeactivateNodeRequest) -> DeactivateNodeResponse:
+        return fleet_handlers.deactivate_node(asked, self.state)
+
+    async def _heartbeat(self, asked: SendNodeHeartbeatRequest) -> SendNodeHeartbeatResponse:
+        return fleet_handlers.send_node_heartbeat(asked, self.state)
+
+    async def _pull(self, asked: PullMessagesRequest) -> PullMessagesResponse:
         if not await self._hold(asked.node.node_id):
             raise HTTPException(409)
         response = PullMessagesResponse()
@@ -169,7 +188,7 @@ class FleetGrid(InMemoryGrid):
             response.messages_list.append(message_to_proto(message))
         return response
 
-    async def _push(self, asked: Annotated[PushMessagesRequest, _BODY]) -> PushMessagesResponse:
+    async def _push(self, asked: PushMessagesRequest) -> PushMessagesResponse:
         """Flower has checked who is calling. It keeps one reply to an open message, if its addressee sent it."""
         if [reply.metadata.src_node_id for reply in asked.messages_list] != [asked.node.node_id]:
             raise HTTPException(400)

@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from pleura_coordinator.state.roster import Roster
+from pleura_coordinator.state.roster import Listing, Roster
 from pleura_coordinator.transport.connection_limits import ConnectionLimiter
 from pleura_coordinator.transport.flower import KEY_HEADER, FleetGrid, key_header
 from pleura_shared import __version__
@@ -22,13 +22,6 @@ from pleura_shared.protocol.messages import MAX_BODY_BYTES, MAX_ENROLMENT_BYTES,
 
 FAILURES_A_MINUTE = 10  # to enrol, from one address
 _REMEMBERED_FAILURES = 10_000
-_FLEET_PATHS = {
-    "/v1/fleet/activate-node",
-    "/v1/fleet/deactivate-node",
-    "/v1/fleet/send-node-heartbeat",
-    "/v1/fleet/pull-messages",
-    "/v1/fleet/push-messages",
-}
 log = logging.getLogger(__name__)
 
 
@@ -54,6 +47,7 @@ class Gateway:
     def __init__(self, roster: Roster, grid: FleetGrid) -> None:
         self._roster, self._grid, self._fleet = roster, grid, grid.app()
         self._failures: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED_FAILURES)
+        self._listing, self._member_keys = Listing(), set[str]()  # as the roster was last read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -68,7 +62,7 @@ class Gateway:
         limit = MAX_ENROLMENT_BYTES if enrolling else MAX_BODY_BYTES
         if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > limit:
             return PlainTextResponse(f"A body must state its length, of at most {limit} bytes.", 413)
-        if request.method != "POST" or not (enrolling or request.url.path in _FLEET_PATHS):
+        if request.method != "POST" or not (enrolling or request.url.path in self._grid.routes):
             return PlainTextResponse("Not found.", 404)
         if not enrolling and not self._is_from_a_member(request):
             return PlainTextResponse("This needs the certificate of an enrolled site.", 403)
@@ -78,8 +72,10 @@ class Gateway:
 
     def _is_from_a_member(self, request: Request) -> bool:
         """The key that TLS proved must be the one that Flower will check, and be on the roster."""
-        key, members = request.state.key, self._roster.read().members.values()
-        return key == request.headers.get(KEY_HEADER) and key in map(self._grid.header_of, members)
+        if (listing := self._roster.read()) is not self._listing:
+            self._listing, self._member_keys = listing, set(map(self._grid.header_of, listing.members.values()))
+        key = request.state.key
+        return key == request.headers.get(KEY_HEADER) and key in self._member_keys
 
     async def _enrol(self, request: Request) -> Response:
         now, address = time.monotonic(), request.client.host if request.client else ""

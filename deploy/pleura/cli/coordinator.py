@@ -19,6 +19,7 @@ from pleura.cli.options import (
     show,
     show_json,
 )
+from pleura.process import reuse_freed_memory
 from pleura_shared.protocol.messages import ROUNDS
 
 app = group(
@@ -44,6 +45,7 @@ def serve(
     """Listen for sites until stopped. The first start makes the keys."""
     from pleura_coordinator.serve import serve
 
+    reuse_freed_memory()
     with suppress(KeyboardInterrupt):
         serve(home, host, port, bind, page_port)
 

@@ -10,6 +10,7 @@ from platformdirs import user_data_path
 
 from pleura.cli.options import Home, Json, Labelled, OneFilm, examples, group, show, show_json
 from pleura.lifeline import skips_reply_timing
+from pleura.process import reuse_freed_memory
 from pleura_shared.errors import PleuraError
 
 app = group(
@@ -47,6 +48,7 @@ def join(
     """Connect to the coordinator and train when asked, until stopped."""
     from pleura_node.federation.join import join
 
+    reuse_freed_memory()
     with suppress(KeyboardInterrupt):
         join(
             home,

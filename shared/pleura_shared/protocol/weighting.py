@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,8 @@ def aggregation_weight(patients: int) -> int:
 
 def selection(network: CoDAFew, chosen: Callable[[str], bool]) -> Tensor:
     """A boolean for each weight, by the name of its parameter."""
-    return torch.cat([torch.full((weight.numel(),), chosen(name)) for name, weight in network.named_parameters()])
+    flags, lengths = zip(*((chosen(name), weight.numel()) for name, weight in network.named_parameters()), strict=True)
+    return torch.from_numpy(np.repeat(flags, lengths))
 
 
 def trained_by(network: CoDAFew, site: int, structures: Sequence[str], labelled: Collection[str]) -> Tensor:
