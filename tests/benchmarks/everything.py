@@ -18,8 +18,9 @@ def main():
         ["starting_weights", "accuracy", "screening", "degradation", *places],
         ["accuracy", *places],
         *(["adaptation", part, *places, *model] for part in ("accuracy", "episodes", "speed")),
-        *(["segmenting", part, *places, *model] for part in ("ratio", "orientation", "speed", "memory")),
+        *(["segmenting", part, *places, *model] for part in ("ratio", "orientation", "speed", "one_film", "memory")),
         *(["federation", part, *places] for part in ("overhead", "scale")),
+        *(["large_site", part, *places] for part in ("growth", "copies")),
         ["private_step"],
         *([script, *places] for script in ("suggestions", "review_page", "whole_job", "node_memory", "timings")),
     ]

@@ -21,6 +21,8 @@ DECODE = (
 
 def speed(options):
     films, out = as_dicom(options, "shenzhen", options.films) / "images", options.work / "segmented"
+    for path in films.iterdir():  # so that the first to run does not pay for the disk
+        path.read_bytes()
     ours = pleura("segment", films, "--out", fresh(out))
     print(f"pleura: {ours:.1f} s for {options.films} films", flush=True)
 
@@ -37,6 +39,29 @@ def speed(options):
     }
     for name, run in peers.items():
         print(f"{name}: {(seconds := run()):.1f} s, {seconds / ours:.2f} times ours", flush=True)
+
+
+def one_film(options):
+    """The whole process, by turns with that of another checkout. Both have their bytecode, as once installed."""
+    films = sorted((as_dicom(options, "shenzhen", options.films) / "images").iterdir())
+    roots = {"pleura": Path(__file__).parents[2]} | ({"the other": options.against} if options.against else {})
+    compiled = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(options.work / "bytecode")}
+    seconds = {name: [] for name in roots}
+    for turn, film in enumerate(films[:9]):
+        for name, root in roots.items():
+            packages = os.pathsep.join(str(root / part) for part in ("node", "coordinator", "shared", "deploy"))
+            words = (
+                "segment",
+                linked([film], fresh(options.work / "one"), 1),
+                "--out",
+                fresh(options.work / "segmented"),
+            )
+            taken, _ = measured("-m", "pleura", *words, environment=compiled | {"PYTHONPATH": packages})
+            seconds[name] += [taken] if turn else []  # the first turn compiles
+    for name, taken in seconds.items():
+        print(
+            f"{name}: median {np.median(taken):.2f} s, {np.median(taken) / np.median(seconds['pleura']):.2f} times ours"
+        )
 
 
 def memory(options):
@@ -83,11 +108,12 @@ def orientation(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, memory, ratio, orientation)}
+    parts = {part.__name__: part for part in (speed, one_film, memory, ratio, orientation)}
     parser = arguments(__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--films", type=int, default=500)
     parser.add_argument("--model", type=Path, help="a federated model, for the ratio's error")
+    parser.add_argument("--against", type=Path, help="another checkout, for one_film")
     options = parser.parse_args()
     parts[options.part](options)
 

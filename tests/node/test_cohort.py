@@ -165,7 +165,9 @@ def test_a_models_own_mask_is_no_label_until_a_person_saves_it(site, tmp_path):
     assert LabelledFolder(site).structures_of(FIRST) == {"heart", "lungs"}
 
 
-def test_one_film_under_two_patients_is_refused_unless_they_are_said_to_differ(site, monkeypatch):
+@pytest.mark.parametrize("all_pairs", [0, 100])
+def test_one_film_under_two_patients_is_refused_unless_they_are_said_to_differ(site, monkeypatch, all_pairs):
+    monkeypatch.setattr(duplicates, "_ALL_PAIRS", all_pairs)
     monkeypatch.setattr(duplicates, "_BLOCK", 4)
     first = pydicom.dcmread(site / "images" / f"{FIRST}.dcm")
     retag(site, SECOND, SECOND, SOPInstanceUID=first.SOPInstanceUID)
@@ -185,6 +187,15 @@ def test_one_film_under_two_patients_is_refused_unless_they_are_said_to_differ(s
     (site / "patients.csv").write_text(f"id,patient\nwindowed,p1\n{THIRD},p1\n")
     (error,) = cohort_of(site, one_film_per_patient=True).errors
     assert error.splitlines()[1:] == ["  recoded and phantom-0003 look like one exposure"]
+
+
+def test_a_large_site_is_searched_for_copies_in_a_small_share_of_its_pairs():
+    rng = np.random.default_rng(0)
+    sketches = rng.normal(0, 30, (10_000, 576))
+    sketches[-500:] = rng.choice([-0.85, 0.85], (500, 1)) * sketches[:500] + 0.53 * sketches[-500:]
+    groups = duplicates._groups(sketches.round())
+    assert sum(len(group) ** 2 for group in groups) < 0.1 * len(sketches) ** 2
+    assert len({place for group in groups for place in np.intersect1d(group, group - 9500)}) == 500
 
 
 def test_the_declared_structures_do_not_show_who_has_a_mask(site):
