@@ -19,7 +19,7 @@ def main():
         ["accuracy", *places],
         *(["adaptation", part, *places, *model] for part in ("accuracy", "episodes", "speed")),
         *(["segmenting", part, *places, *model] for part in ("ratio", "orientation", "speed", "one_film", "memory")),
-        *(["federation", part, *places] for part in ("overhead", "scale")),
+        *(["federation", part, *places] for part in ("overhead", "scale", "dropouts")),
         *(["large_site", part, *places] for part in ("growth", "copies")),
         ["private_step"],
         *([script, *places] for script in ("suggestions", "review_page", "whole_job", "node_memory", "timings")),
