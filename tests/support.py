@@ -121,11 +121,11 @@ def is_open(port, host="127.0.0.1"):
 
 def shorten_adaptation(patch=None):
     """Fewer steps, and a smaller CLIP. Without a `patch` to undo, it is for a process of its own."""
-    from pleura_node.adaptation import distillation, tuning
+    from pleura_node.adaptation import teaching, tuning
     from pleura_node.tvgtanet import adapter_training, presets
 
     patch = patch or pytest.MonkeyPatch()
     patch.setattr(adapter_training, "STEPS", 1)
     patch.setitem(presets.PAPER.__dict__, "clip_side", 224)
-    for name in ("TUNING", "DISTILLING"):
-        patch.setattr(distillation, name, tuning.Stage(name, 2, 1e-4))
+    for stage in (tuning.TUNING, teaching.TEACHING):
+        patch.setitem(stage.__dict__, "max_steps", 2)

@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING
 from pleura_shared import __version__
 
 if TYPE_CHECKING:
-    from pleura.api import Findings, PleuraError, Row, Segmenter, UnusableFile, adapt, evaluate, segment_folder
+    from pleura.api import (
+        Adaptation,
+        Findings,
+        PleuraError,
+        Row,
+        Segmenter,
+        UnusableFile,
+        adapt,
+        evaluate,
+        segment_folder,
+    )
 
 __all__ = ["Findings", "PleuraError", "Row", "Segmenter", "UnusableFile", "__version__", "adapt", "evaluate"]
-__all__ += ["segment_folder"]
+__all__ += ["Adaptation", "segment_folder"]
 
 
 def __dir__() -> list[str]:

@@ -11,6 +11,7 @@ from numpy import ndarray
 from PIL import Image, ImageOps
 from pydicom import Dataset
 
+from pleura_node.adaptation.report import Adaptation
 from pleura_node.datasets.pairs import Pair
 from pleura_node.evaluation import evaluate as evaluation
 from pleura_node.imaging.film import UnusableFile
@@ -22,7 +23,17 @@ from pleura_node.segmentation.film_result import Findings
 from pleura_node.segmentation.predictor import Predictor
 from pleura_shared.errors import PleuraError
 
-__all__ = ["Findings", "PleuraError", "Row", "Segmenter", "UnusableFile", "adapt", "evaluate", "segment_folder"]
+__all__ = [
+    "Adaptation",
+    "Findings",
+    "PleuraError",
+    "Row",
+    "Segmenter",
+    "UnusableFile",
+    "adapt",
+    "evaluate",
+    "segment_folder",
+]
 
 Place = str | PathLike[str]
 Film = Place | Dataset | ndarray | torch.Tensor | Image.Image  # an array is (rows, columns), with bone bright
@@ -80,8 +91,8 @@ def adapt(
     *,
     unlabelled: Place | Iterable[Film] | None = None,
     prompts: Mapping[str, str] | None = None,
-) -> list[str]:
-    """Writes an adapted model as `pleura adapt` does, and returns what was decided, in words."""
+) -> Adaptation:
+    """Writes an adapted model as `pleura adapt` does, and returns whether that helped."""
     from pleura_node.adaptation.adapt import adapt  # only this needs CLIP's library
 
     others = [] if unlabelled is None else _unlabelled(unlabelled)

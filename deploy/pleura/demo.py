@@ -43,7 +43,7 @@ def demo(out: Path) -> list[str]:
     simulate(sources, federated, epsilon=1.0, rounds=ROUNDS)
 
     say(f"3. The fourth adapts their model with {LABELLED} labelled films.")
-    say("\n".join(adapt(labelled, adapted, federated)))
+    say("\n".join(adapt(labelled, adapted, federated).in_words()))
 
     say(f"4. It segments {UNSEEN} other films.")
     rows, scores = segment_folder(unseen / "images", results, adapted), evaluate(unseen, adapted)["structures"]

@@ -17,7 +17,7 @@ def main():
     runs = [
         ["starting_weights", "accuracy", "screening", "degradation", *places],
         ["accuracy", *places],
-        *(["adaptation", part, *places, *model] for part in ("accuracy", "episodes", "speed")),
+        *(["adaptation", part, *places] for part in ("accuracy", "parts", "advice", "episodes", "speed")),
         *(["segmenting", part, *places, *model] for part in ("ratio", "orientation", "speed", "one_film", "memory")),
         *(["federation", part, *places] for part in ("overhead", "scale", "dropouts")),
         *(["large_site", part, *places] for part in ("growth", "copies")),

@@ -33,10 +33,10 @@ def state():
 
 before = state()
 import pleura
-from pleura_node.adaptation import distillation, tuning
+from pleura_node.adaptation import teaching, tuning
 from pleura_node.tvgtanet import adapter_training
 adapter_training.STEPS = 1
-distillation.TUNING = distillation.DISTILLING = tuning.Stage("Shortened", 2, 1e-4)
+tuning.TUNING = teaching.TEACHING = tuning.Stage("Shortened", 1e-4, 2, 0, 2)
 site, work = sys.argv[1:]
 pair = f"{site}/images/phantom-0000.dcm", {"lungs": f"{site}/lungs/phantom-0000.png"}
 pleura.adapt([pair], f"{work}/model")

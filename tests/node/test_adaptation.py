@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import open_clip
 import pytest
 import timm
 import torch
@@ -13,64 +14,84 @@ from torch.nn import functional
 from pleura.phantom_sites import PhantomSite
 from pleura_coordinator.admin.launch import load_start
 from pleura_node.adaptation.adapt import adapt
-from pleura_node.adaptation.decisions import tuning_share
+from pleura_node.adaptation.held_out import _folds
+from pleura_node.adaptation.inputs import read_inputs
+from pleura_node.adaptation.plan import begin, plan
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.evaluation.episodes import run_episodes
 from pleura_node.evaluation.evaluate import evaluate
+from pleura_node.imaging.film import GREY
 from pleura_node.metrics import jaccard
 from pleura_node.results.segment import segment_folder
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet import adapter_training, backbones
 from pleura_node.tvgtanet import fit as tvgtanet
 from pleura_node.tvgtanet.adapter import Adapter
+from pleura_node.tvgtanet.clip import ARCHITECTURE, Clip
 from pleura_node.tvgtanet.crf import refine
 from pleura_node.tvgtanet.downloads import CLIP, FOLDER_VARIABLE, RESNET, download
 from pleura_node.tvgtanet.losses import dense_loss, prototype_loss, statistics_loss
+from pleura_node.tvgtanet.network import Matcher
 from pleura_node.tvgtanet.presets import PAPER
 from pleura_node.tvgtanet.pseudo_labels import PseudoLabeller
+from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.card import read_card
+from pleura_shared.model.file import Model
 from pleura_shared.phantom import Scanner
 from support import read_mask
 
 
 def test_the_backbones_levels_are_timms_before_the_relu():
-    images = backbones.standardise(Example.phantom(0).image[None])
+    backbone = backbones.ResNet()
+    images = backbone.standardise(Example.phantom(0).image[None])
     stages = timm.create_model("resnet50.tv_in1k", pretrained=True, features_only=True).eval()(images)
-    levels = [level.cpu() for level in backbones.backbone_levels(images.to(backbones.best_device()))]
-    assert tuple(level.shape[1] for level in levels) == backbones.CHANNELS
+    levels = [level.cpu() for level in backbone.levels(images.to(best_device()))]
+    assert tuple(level.shape[1] for level in levels) == backbone.CHANNELS
     for level, stage in zip((levels[3], levels[9], levels[12]), stages[2:], strict=True):
         assert level.min() < 0
         torch.testing.assert_close(level.relu(), stage, atol=1e-3, rtol=1e-3)
 
 
-def test_clip_has_quick_gelu_and_is_fed_as_open_clip_feeds_it():
+def test_clip_has_quick_gelu_and_equals_open_clips_own_on_words_and_images():
+    whole = open_clip.create_model(ARCHITECTURE, str(CLIP.locate()), device=best_device()).eval().requires_grad_(False)
     labeller = PseudoLabeller(["lungs"], ("lungs",), 224)
-    visual, film = labeller._clip.visual, torch.rand(1, 1, 224, 224, device=backbones.best_device())
+    visual, film = labeller._visual, torch.rand(1, 1, 224, 224, device=best_device())
     assert type(visual.transformer.resblocks[0].mlp.gelu).__name__ == "QuickGELU"
     ours = visual.ln_post(visual.transformer(labeller._embed(film)))[:, 0] @ visual.proj
-    mean, deviation = (film.new_tensor(visual.preprocess_cfg[name])[:, None, None] for name in ("mean", "std"))
-    torch.testing.assert_close(ours, labeller._clip.encode_image((film - mean) / deviation), atol=1e-3, rtol=1e-3)
+    mean, deviation = (film.new_tensor(whole.visual.preprocess_cfg[name])[:, None, None] for name in ("mean", "std"))
+    torch.testing.assert_close(ours, whole.encode_image((film - mean) / deviation), atol=1e-3, rtol=1e-3)
+    texts = ["lungs", "a longer text about the heart"]
+    words = whole.encode_text(open_clip.tokenize(texts).to(best_device()), normalize=True)
+    torch.testing.assert_close(Clip().embed(texts), words.cpu(), atol=1e-4, rtol=1e-3)
 
 
-def test_clips_masks_of_real_films_follow_the_words(public_data):
-    folder, labeller = (
-        LabelledFolder(public_data / "cxr" / "montgomery"),
-        PseudoLabeller(["left lung", "shoulder"], ("lungs",), 320),
-    )
-    scores = [
-        [
-            jaccard(mask.cpu().numpy() > 0, film.masks["lungs"] > 127)
-            for mask in labeller(film.example().image[None].to(backbones.best_device()))
-        ]
-        for film in map(folder.read, list(folder.images)[:4])
-    ]
-    lung, shoulder = np.mean(scores, 0)
-    assert lung > max(0.35, shoulder)
+def test_clips_masks_of_real_films_follow_the_words_and_gain_from_the_crop(public_data):
+    folder, backbone = LabelledFolder(public_data / "cxr" / "montgomery"), backbones.Federated(Model.load())
+    labeller, scores = PseudoLabeller(["left lung", "shoulder"], ("lungs",), 224), []
+    for film in map(folder.read, list(folder.images)[:3]):
+        image = film.example().image[None].to(best_device())
+        masks = *labeller(image), labeller(image, backbone.subject(image))[0]
+        scores.append([jaccard(mask.cpu().numpy() > 0, film.masks["lungs"] > 127) for mask in masks])
+    lung, shoulder, cropped = np.mean(scores, 0)
+    assert cropped > lung > max(0.35, shoulder)
+
+
+def test_a_sample_of_the_supports_pixels_attends_as_all_of_them_do():
+    torch.manual_seed(0)
+    features, planes = torch.randn(2, 8, 32, 32), torch.ones(2, 2, 32, 32)
+    planes[:, 0, 8:] = 0
+    features[:, 0] += 3 * planes[:, 0]
+    matcher, maps = Matcher(Adapter(8, 1, 16)), []
+    for limit in (None, 1024):
+        matcher.take_supports(features, planes, limit)
+        maps.append(matcher(features[:1])[0])
+    assert len(matcher.keys) < 1024
+    torch.testing.assert_close(*maps, atol=0.04, rtol=0)
 
 
 def test_the_adapter_equals_the_papers_layers_in_their_plain_order():
-    adapter, features = Adapter(1024, 1), torch.randn(2, 5, 5, 1024)
+    adapter, features = Adapter(1024, 1, 64), torch.randn(2, 5, 5, 1024)
     gated = torch.cat([part * adapter.gate(part.mean((1, 2)))[:, None, None] for part in features.split(512, -1)], -1)
     narrowed = adapter.narrow(gated)
     normal = (narrowed - narrowed.mean((0, 1, 2))) / (narrowed.var((0, 1, 2), unbiased=False) + 1e-5).sqrt()
@@ -96,9 +117,38 @@ def test_the_losses_equal_their_formulas():
 
 def test_the_model_moves_little_where_it_fits_and_fully_where_it_does_not():
     one, five, odd_one_out, one_unlike, three_unlike = (
-        tuning_share({"lungs": fits}) for fits in ([0.94], [0.94] * 5, [0.94] * 4 + [0.6], [0.75], [0.75] * 3)
+        begin("lungs", {"lungs": fits}).share for fits in ([0.94], [0.94] * 5, [0.94] * 4 + [0.6], [0.75], [0.75] * 3)
     )
     assert one < five == odd_one_out < one_unlike < three_unlike == pytest.approx(1)
+
+
+def test_a_structure_begins_from_the_head_that_fits_it_clearly_best():
+    assert begin("lungs", {"lungs": [0.77], "whole_lungs": [0.9]}).head == "whole_lungs"
+    assert begin("lungs", {"lungs": [0.87], "whole_lungs": [0.9]}).head == "lungs"
+    assert begin("lungs", {"lungs": [0.87] * 5, "whole_lungs": [0.9] * 5}).head == "whole_lungs"
+    assert begin("trachea", {"lungs": [0.02], "airways": [0.6]}).head == "airways"
+    assert begin("scapulae", {"lungs": [0.2], "airways": [0.0]}).head is None
+
+
+def test_a_new_structure_does_not_drag_the_known_ones_along():
+    start, film = Model.load(), Example.phantom(0)
+    corner = functional.pad(torch.ones(40, 40), (0, 216, 0, 216))
+    masks = {"lungs": film.masks["whole_lungs"], "heart": film.masks["heart"], "marker": corner}
+    known, new = plan(start, [Example(film.image, masks)])
+    assert (set(known.heads), set(new.heads)) == ({"lungs", "heart"}, {"marker"})
+    assert known.share < 0.4 < new.share == 1
+    borrowed = start.network.to(best_device()).heads[start.card.structures.index("whole_lungs")]
+    assert torch.equal(known.network.heads[known.heads["lungs"]].fine.weight, borrowed.fine.weight)
+
+
+def test_a_patient_is_never_both_fitted_and_scored(tmp_path):
+    PhantomSite(Scanner()).write(tmp_path, range(4))
+    rows = [f"phantom-000{number},{patient}" for number, patient in enumerate("abab")]
+    (tmp_path / "patients.csv").write_text("\n".join(["id,patient", *rows]))
+    films, _ = read_inputs(tmp_path, None, GREY, 0)
+    folds = [["".join(film.patient for film in part) for part in fold] for fold in _folds(films)]
+    assert folds == [["bb", "aa"], ["aa", "bb"]]
+    assert not list(_folds(films[:1]))
 
 
 def test_the_crf_draws_a_vague_edge_to_the_images():
@@ -129,7 +179,7 @@ def test_adapting_learns_a_convention_and_a_structure_and_keeps_the_rest(tmp_pat
     )
     shutil.copytree(phantom_site / "heart", unseen / "heart")
     out = tmp_path / "local.safetensors"
-    decisions = adapt(labelled, out, unlabelled=unseen / "images")
+    done = adapt(labelled, out, unlabelled=unseen / "images")
     before, after = (
         {k: v["jaccard"]["mean"] for k, v in evaluate(unseen, m)["structures"].items()} for m in (None, out)
     )
@@ -137,7 +187,11 @@ def test_adapting_learns_a_convention_and_a_structure_and_keeps_the_rest(tmp_pat
     assert after["heart"] == pytest.approx(before["heart"])
     assert after["left base"] > 50
 
-    assert re.search(r"lungs: 3 labelled.*\n.*It has 1?[1-9]% of the vote", "\n".join(decisions))
+    lungs, base = done.scores["lungs"], done.scores["left base"]
+    assert (lungs.before, lungs.after) == pytest.approx((before["lungs"], after["lungs"]), abs=8)
+    assert (base.films, base.before, base.more_labels_would_pay) == (3, None, True)
+    assert re.search(r"lungs: \d\d\.\d before, \d\d\.\d after, on 3 films", "\n".join(done.in_words()))
+    assert re.search(r"lungs: It began.*\n.*It has [1-9]\d?% of the vote", "\n".join(done.decisions))
     assert out.stat().st_mode & 0o077 == 0
     with pytest.raises(PleuraError, match="never sent"):
         load_start(out)
@@ -153,8 +207,10 @@ def test_a_bad_label_stops_adaptation_at_once(tmp_path, phantom_site):
 
 def test_without_a_label_the_models_own_masks_serve_and_do_no_harm(tmp_path, phantom_site, monkeypatch):
     monkeypatch.setattr(tvgtanet, "SUPPORTS", 2)
-    decisions = adapt(None, tmp_path / "out", unlabelled=phantom_site / "images")
-    assert "surest masks" in decisions[0]
+    done = adapt(None, tmp_path / "out", unlabelled=phantom_site / "images")
+    assert "surest masks" in done.decisions[0]
+    assert (done.scores, done.unscored) == ({}, ("lungs", "heart"))
+    assert read_card(tmp_path / "out").default_structures == ("lungs", "heart")
     before, after = (evaluate(phantom_site, model)["structures"] for model in (None, tmp_path / "out"))
     assert all(after[name]["jaccard"]["mean"] > before[name]["jaccard"]["mean"] - 0.5 for name in before)
 

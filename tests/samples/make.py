@@ -10,15 +10,12 @@ import tarfile
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 sys.path.append(str(Path(__file__).parents[1]))
 
 from pleura.phantom_sites import PhantomSite
 from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.runs import PaddedSum, RunFolder, latest_run
-from pleura_node.adaptation import adapt
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.model.file import Model
 from pleura_shared.phantom import Scanner
@@ -56,9 +53,9 @@ def make(root, films):
 
     peers = {site: site.encode() * 32 for site in "abc"}
     RunFolder(root).write_padded_sum(1, PaddedSum(peers=peers, boxes=peers, total=bytes(range(16))))
-    untuned = SimpleNamespace(network=Model.load(root / "federated.safetensors").network, decisions=[])
-    with patch.object(adapt, "join_with", return_value=untuned):
-        adapt.adapt(films, root / "adapted.safetensors", root / "federated.safetensors")
+    federated = Model.load(root / "federated.safetensors")
+    names = {"structures": federated.card.structures, "sites": federated.card.sites, "labelled": ["lungs"]}
+    federated.succeeded_by(federated.network, "adapted", "Not trained.", **names).save(root / "adapted.safetensors")
 
 
 def anonymous(entry):

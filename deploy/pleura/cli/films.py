@@ -102,17 +102,20 @@ def adapt(
     preset: PresetName = None,
     crf: Annotated[bool, typer.Option("--crf", help="Refine TVGTANet's masks with a dense CRF.")] = False,
     networks: Networks = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Also show how far each part was trusted.")] = False,
 ) -> None:
     """Fit a model to this hospital.
 
     It takes a few labelled films, or none.
     """
-    from pleura_node.adaptation.adapt import adapt
-    from pleura_node.tvgtanet.presets import PRESETS
+    with importing():
+        from pleura_node.adaptation.adapt import adapt
+        from pleura_node.tvgtanet.presets import PRESETS
 
     chosen = PRESETS[preset or "default"]
-    decisions = adapt(labelled, out, model, unlabelled, prompts=_by_structure(prompt), preset=chosen, crf=crf)
-    show([*decisions, f"Wrote {out}. It holds patient-derived data: keep it at this hospital."])
+    done = adapt(labelled, out, model, unlabelled, prompts=_by_structure(prompt), preset=chosen, crf=crf)
+    wrote = f"Wrote {out}. It holds patient-derived data: keep it at this hospital."
+    show([*(done.decisions if verbose else ()), *done.in_words(), wrote])
 
 
 @app.command(epilog=examples("evaluate labelled/ --model local.safetensors"))

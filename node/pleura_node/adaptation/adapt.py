@@ -3,11 +3,15 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from pleura_node.adaptation.distillation import MAX_DISTILLED, distil
+from pleura_node.adaptation.held_out import cross_validate
 from pleura_node.adaptation.inputs import read_inputs
+from pleura_node.adaptation.joint import adapt_jointly
+from pleura_node.adaptation.report import Adaptation
+from pleura_node.adaptation.teaching import MAX_UNLABELLED
 from pleura_node.datasets.pairs import Pair
 from pleura_node.imaging.reader import Source
 from pleura_node.training.example import Example
+from pleura_node.tvgtanet.backbones import ResNet
 from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
 from pleura_node.tvgtanet.presets import DEFAULT, PAPER, Preset
 from pleura_shared.device import seeded
@@ -26,8 +30,8 @@ def adapt(
     prompts: dict[str, str] | None = None,
     preset: Preset = DEFAULT,
     crf: bool = False,
-) -> list[str]:
-    """Writes the adapted model, readable by its owner only. Returns what was decided, in words."""
+) -> Adaptation:
+    """Writes the adapted model, readable by its owner only."""
     if model and out.exists() and out.samefile(model):
         raise PleuraError("--out would overwrite the model that is being adapted. Name another file.")
     if model and preset == PAPER:
@@ -37,45 +41,32 @@ def adapt(
     if start and start.card.kind == "adapted":
         raise PleuraError(f"{model} is adapted already. Adapt the federated model, with all of your labelled films.")
 
-    films, others = read_inputs(labelled, unlabelled, preset.input_format, MAX_DISTILLED if start else 1, prompts or ())
-    drawn = dict.fromkeys([*(start.card.default_structures if start else ()), *_labelled_structures(films)])
-    candidates = candidate_prompts(tuple(drawn), prompts or {}, preset)
+    films, others = read_inputs(
+        labelled, unlabelled, preset.input_format, MAX_UNLABELLED if start else 1, prompts or ()
+    )
     with seeded(0):
         if start is None:
-            adapted, decisions = _tvgtanet_alone(films, others, candidates, crf)
-        else:
-            adapted, decisions = _distilled(start, films, others, candidates, crf)
-    adapted.save(out)
-    return decisions
+            adapted, decisions = _tvgtanet_alone([*films], others, prompts or {}, crf)
+            adapted.save(out)
+            return Adaptation({}, (), decisions)
+        adapted, decisions = adapt_jointly(start, [*films], others, prompts or {}, crf)
+        adapted.save(out)
+        scores = cross_validate(start, films)
+    wanted = _labelled_structures([*films]) or start.card.default_structures
+    return Adaptation(scores, tuple(name for name in wanted if name not in scores), decisions)
 
 
-def _labelled_structures(films: list[Example]) -> list[str]:
-    return sorted({name for film in films for name in film.masks})
-
-
-def _distilled(
-    start: Model, films: list[Example], others: list[Example], candidates: dict[str, list[str]], crf: bool
-) -> tuple[Model, list[str]]:
-    distilled = distil(start, films, others, candidates, crf)
-    self_taught = [name for name in candidates if start.network_for(name) is start.network]
-    adapted = start.succeeded_by(
-        distilled.network,
-        "adapted",
-        f"Adapted to {len(films)} labelled and {len(others)} other films, with TVGTANet.",
-        structures=distilled.structures,
-        sites=start.card.sites,
-        labelled=_labelled_structures(films),
-        taught=() if films else self_taught,
-    )
-    return adapted, distilled.decisions
+def _labelled_structures(films: list[Example]) -> tuple[str, ...]:
+    return tuple(sorted({name for film in films for name in film.masks}))
 
 
 def _tvgtanet_alone(
-    films: list[Example], others: list[Example], candidates: dict[str, list[str]], crf: bool
+    films: list[Example], others: list[Example], prompts: dict[str, str], crf: bool
 ) -> tuple[Model, list[str]]:
     if not films:
         raise PleuraError("--preset paper needs a labelled image. The mask of images/a.png is STRUCTURE/a.png.")
-    branch, fits = fit_tvgtanet(films, others, candidates, PAPER, crf)
+    candidates = candidate_prompts(_labelled_structures(films), prompts, PAPER)
+    branch, fits = fit_tvgtanet(ResNet(), films, others, candidates, PAPER, crf)
     origin = f"TVGTANet alone, fitted to {min(SUPPORTS, len(films))} of {len(films)} labelled images."
     card = Card(
         architecture="tvgtanet",

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -25,13 +26,18 @@ MAX_LABELLED = 500
 Unread = Callable[[InputFormat], Film]
 
 
+@dataclass(frozen=True)
+class PatientFilm(Example):
+    patient: str  # the film's own id, if nothing says whose it is
+
+
 def read_inputs(
     labelled: Path | Iterable[Pair] | None,
     unlabelled: Path | Iterable[Source] | None,
     input_format: InputFormat,
     max_others: int,
     asked: Iterable[str] = (),
-) -> tuple[list[Example], list[Example]]:
+) -> tuple[list[PatientFilm], list[Example]]:
     """The films with masks, and a sample of those without, from both. `asked` are structures, whatever their names."""
     opened = LabelledFolder(labelled, also=asked) if isinstance(labelled, Path) else LabelledPairs(labelled or ())
     films, spare = _read_labelled(opened, input_format)
@@ -45,12 +51,13 @@ def read_inputs(
     return films, others
 
 
-def _read_labelled(labelled: Labelled, input_format: InputFormat) -> tuple[list[Example], list[Unread]]:
+def _read_labelled(labelled: Labelled, input_format: InputFormat) -> tuple[list[PatientFilm], list[Unread]]:
     """With so few labels, each one that cannot be used is an error."""
-    films: list[Example] = []
+    films: list[PatientFilm] = []
     spare: list[Unread] = []
     problems = _strays(labelled) if isinstance(labelled, LabelledFolder) else []
     notes = labelled.notes()
+    listed = labelled.listed_patients()[0] if isinstance(labelled, LabelledFolder) else {}
     for image_id in labelled.images:
         try:
             film = labelled.read(image_id, input_format) if labelled.structures_of(image_id) else None
@@ -61,7 +68,9 @@ def _read_labelled(labelled: Labelled, input_format: InputFormat) -> tuple[list[
         if film:
             notes += empty_masks_in_words(image_id, film.empty)
         if film and film.masks:
-            films.append(film.example())
+            tagged = labelled.identity(image_id).patient if isinstance(labelled, LabelledFolder) else None
+            example = film.example()
+            films.append(PatientFilm(example.image, example.masks, listed.get(image_id) or tagged or image_id))
         else:
             spare.append(partial(labelled.film, image_id))
         if len(films) > MAX_LABELLED:

@@ -1,68 +1,84 @@
 """Training the compact network further, on a few of a hospital's films."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 
+from pleura_node.adaptation.plan import Group
 from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
-from pleura_shared.model.dimensions import SIDE
+from pleura_shared.device import best_device
 from pleura_shared.model.losses import supervised_loss
-from pleura_shared.model.networks import CoDAFew, resize
+from pleura_shared.model.networks import CoDAFew
 from pleura_shared.progress import track
 
-BATCH = 4
-_NEW_HEAD_SPEED = 10
-_WARM_UP = 10  # steps
+_FRESH_HEAD_SPEED = 10
+_WARM_UP = 1 / 12  # of the steps
 
 
 @dataclass(frozen=True)
 class Stage:
     label: str
-    steps: int
     learning_rate: float
+    first_steps: int
+    steps_a_film: int
+    max_steps: int
+    robust: bool = False  # whether the loss is Dice alone
+
+    def steps(self, films: int) -> int:
+        return min(self.max_steps, self.first_steps + self.steps_a_film * films)
 
 
-TUNING, DISTILLING = Stage("Tuning the federated network", 120, 2.5e-3), Stage("Distilling", 40, 5e-4)
+TUNING = Stage("Tuning", 2.5e-3, first_steps=64, steps_a_film=6, max_steps=300)
+
+
+def tune(group: Group, labelled: list[Example]) -> CoDAFew:
+    """The group's network, moved its share of the way to weights that fit the labels."""
+    if not labelled:
+        return group.network
+    fresh = [name for name, one in group.beginnings.items() if one.head is None]
+    return blend(group.network, train(group.network, group.heads, TUNING, [(labelled, 4)], fresh), group.share)
 
 
 def train(
-    network: CoDAFew, examples: list[Example], heads: dict[str, int], new: Collection[str], stage: Stage
+    network: CoDAFew,
+    heads: dict[str, int],
+    stage: Stage,
+    sources: list[tuple[list[Example], int]],
+    fresh: Collection[str] = (),
 ) -> CoDAFew:
-    """A trained copy. `heads` says which head draws each structure that is trained.
+    """A copy, trained on hard views. Each step takes so many films from each source; the first sets its length.
 
-    A `new` structure's head is untrained. Any other keeps its own answer on a film that has no label for it.
+    The content encoder stays as it is. That fits as well, in four fifths of the time.
     """
-    tuned, device, steps = copy.deepcopy(network), network.site_style(0).style.device, stage.steps
-    structures, indices = tuple(heads), list(heads.values())
-    known = torch.tensor([name not in new for name in structures], device=device)
-    trained = [tuned.content, tuned.segmenter, *(tuned.heads[i] for name, i in heads.items() if name not in new)]
-    groups: list[dict[str, Any]] = [
-        {"params": [weight for part in trained for weight in part.parameters()]},
-        {
-            "params": [weight for name in new for weight in tuned.heads[heads[name]].parameters()],
-            "lr": _NEW_HEAD_SPEED * stage.learning_rate,
-        },
-    ]
-    optimizer = torch.optim.Adam(groups, stage.learning_rate)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / _WARM_UP, 1 - step / steps))
+    trained, structures, device = copy.deepcopy(network), tuple(heads), best_device()
+    sources = [([film for film in films if film.masks.keys() & heads], count) for films, count in sources]
+    streams, steps = [(_shuffled(films), count) for films, count in sources if films], stage.steps(len(sources[0][0]))
+    groups: list[dict[str, Any]] = [{"params": list(trained.segmenter.parameters())}]
+    for name, head in heads.items():
+        speed = _FRESH_HEAD_SPEED if name in fresh else 1
+        groups.append({"params": list(trained.heads[head].parameters()), "lr": speed * stage.learning_rate})
+    optimizer = torch.optim.Adam(groups, stage.learning_rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
+    )
     for _ in track(range(steps), stage.label, steps):
-        drawn = [examples[index] for index in torch.randint(len(examples), (BATCH,))]
-        varied = [augment(one.planes(structures), int(torch.randint(2**31, ()))) for one in drawn]
-        films, masks = torch.stack(varied).to(device).split([1, len(structures)], 1)
-        labelled = torch.stack([one.labelled(structures) for one in drawn]).to(device) > 0
-        if not labelled.all():
-            with torch.no_grad():
-                masks = masks.where(labelled[..., None, None], resize(network(films, indices), SIDE).sigmoid())
+        drawn = [film for stream, count in streams for film in islice(stream, count)]
+        views = [augment(one.planes(structures), int(torch.randint(2**31, ())), hard=True) for one in drawn]
+        films, masks = torch.stack(views).to(device).split([1, len(structures)], 1)
+        labelled = torch.stack([one.labelled(structures) for one in drawn]).to(device)
+        with torch.no_grad():
+            content = trained.content(trained.at_own_size(films))
         optimizer.zero_grad()
-        supervised_loss(tuned(films, indices), masks, (labelled | known).float()).backward()
-        torch.nn.utils.clip_grad_norm_(tuned.parameters(), 1.0)
+        supervised_loss(trained.logits(content, list(heads.values())), masks, labelled, robust=stage.robust).backward()
+        torch.nn.utils.clip_grad_norm_(trained.parameters(), 1.0, foreach=True)
         optimizer.step()
         schedule.step()
-    return tuned
+    return trained
 
 
 def blend(original: CoDAFew, tuned: CoDAFew, share: float) -> CoDAFew:
@@ -72,3 +88,9 @@ def blend(original: CoDAFew, tuned: CoDAFew, share: float) -> CoDAFew:
         for weight, target in zip(blended.parameters(), tuned.parameters(), strict=True):
             weight.lerp_(target, share)
     return blended
+
+
+def _shuffled(films: list[Example]) -> Iterator[Example]:
+    """Without end, and each film as often as any other."""
+    while True:
+        yield from (films[index] for index in torch.randperm(len(films)))

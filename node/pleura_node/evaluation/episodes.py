@@ -14,6 +14,7 @@ from pleura_node.evaluation.evaluate import RESAMPLES
 from pleura_node.imaging.film import UnusableFile
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet.adapter_training import Films
+from pleura_node.tvgtanet.backbones import ResNet
 from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
 from pleura_node.tvgtanet.presets import PAPER
 from pleura_shared.device import best_device, seeded
@@ -69,7 +70,7 @@ def _episodes(
     branch = None
     for _ in track(range(episodes), f"Episodes for {structure}", episodes):
         query, *supports = _draw(pool, structure, shots + 1, rng)
-        branch = branch or fit_tvgtanet(supports, [Example(query.image, {})], {structure: prompts}, PAPER)[0]
+        branch = branch or fit_tvgtanet(ResNet(), supports, [Example(query.image, {})], {structure: prompts}, PAPER)[0]
         branch.take_supports(Films.of(supports, (structure,)))
         found, truth = branch(query.image[None].to(best_device()))[0].cpu() > 0, query.masks[structure] > 0.5
         yield [[int((a & b).sum()), int((a | b).sum())] for a, b in ((found, truth), (~found, ~truth))]

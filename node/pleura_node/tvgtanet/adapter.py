@@ -3,37 +3,31 @@
 import torch
 from torch import Tensor, nn
 
-from pleura_node.tvgtanet.backbones import CHANNELS
-
-WIDTH = 64
-_GROUP = 512
+_GROUP = 512  # channels that are gated together
 
 
 class Adapter(nn.Module):
     """One level's. Features here are channels-last: (batch, rows, columns, channels)."""
 
-    def __init__(self, channels: int, structures: int) -> None:
+    def __init__(self, channels: int, structures: int, width: int) -> None:
         super().__init__()
+        self.group, self.width = min(_GROUP, channels), width
         self.gate = nn.Sequential(
-            nn.Linear(_GROUP, 16, bias=False), nn.ReLU(), nn.Linear(16, _GROUP, bias=False), nn.Sigmoid()
+            nn.Linear(self.group, 16, bias=False), nn.ReLU(), nn.Linear(16, self.group, bias=False), nn.Sigmoid()
         )
-        self.narrow = nn.Linear(channels, WIDTH, bias=False)
-        self.norm = nn.BatchNorm1d(WIDTH, track_running_stats=False)  # batch statistics at prediction too
-        self.mix = nn.Linear(WIDTH, WIDTH)
-        self.classifier = nn.Linear(WIDTH, 2 * structures)
+        self.narrow = nn.Linear(channels, width, bias=False)
+        self.norm = nn.BatchNorm1d(width, track_running_stats=False)  # batch statistics at prediction too
+        self.mix = nn.Linear(width, width)
+        self.classifier = nn.Linear(width, 2 * structures)
 
     def forward(self, features: Tensor) -> Tensor:
         pixels = features.flatten(1, 2)
-        gates = self.gate(pixels.mean(1).unflatten(1, (-1, _GROUP))).flatten(1)
+        gates = self.gate(pixels.mean(1).unflatten(1, (-1, self.group))).flatten(1)
         # Gating the weights equals gating the channels, and spares a gradient as large as the features.
         narrowed = torch.bmm(pixels, gates[:, :, None] * self.narrow.weight.T)
-        return self.mix(self.norm(narrowed.flatten(0, 1)).relu()).view(*features.shape[:3], WIDTH)
+        return self.mix(self.norm(narrowed.flatten(0, 1)).relu()).view(*features.shape[:3], self.width)
 
     def classify(self, adapted: Tensor) -> Tensor:
         """(batch, structures, rows, columns): the log-odds of a two-class softmax."""
         background, foreground = self.classifier(adapted).movedim(-1, 1).chunk(2, 1)
         return foreground - background
-
-
-def make_adapters(structures: int) -> list[Adapter]:
-    return [Adapter(channels, structures) for channels in CHANNELS]

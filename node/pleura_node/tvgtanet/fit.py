@@ -9,6 +9,7 @@ from torch import Tensor
 from pleura_node.metrics import jaccard
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet.adapter_training import Films, fit_adapters
+from pleura_node.tvgtanet.backbones import Backbone
 from pleura_node.tvgtanet.network import Branch
 from pleura_node.tvgtanet.presets import Preset
 from pleura_node.tvgtanet.pseudo_labels import PseudoLabeller
@@ -21,7 +22,6 @@ from pleura_shared.structures import structure
 
 SUPPORTS, QUERIES = 5, 2
 _CLIP_GOOD_ENOUGH = 0.7  # Jaccard; a worse mask would spoil the fused one
-_CLIP_SHARE = 1 / 14  # one more map beside the 13 levels
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,12 @@ class Fit:
         )
 
 
-def candidate_prompts(structures: tuple[str, ...], given: dict[str, str], preset: Preset) -> dict[str, list[str]]:
+def candidate_prompts(
+    structures: tuple[str, ...], given: dict[str, str], preset: Preset, others: tuple[str, ...] = ()
+) -> dict[str, list[str]]:
+    """A prompt may also name one of the `others`, which need none."""
     given = {fold(name): prompt for name, prompt in given.items()}
-    if unknown := ", ".join(sorted(set(given) - set(structures))):
+    if unknown := ", ".join(sorted(set(given) - {*structures, *others})):
         raise PleuraError(f"A prompt names {unknown}, but the structures are {', '.join(structures)}.")
     candidates = {}
     for name in structures:
@@ -52,6 +55,7 @@ def candidate_prompts(structures: tuple[str, ...], given: dict[str, str], preset
 
 
 def fit_tvgtanet(
+    backbone: Backbone,
     labelled: list[Example],
     unlabelled: list[Example],
     candidates: dict[str, list[str]],
@@ -61,7 +65,7 @@ def fit_tvgtanet(
     """`candidates` has each structure's prompts. Only the first few films of each kind are used."""
     structures = tuple(candidates)
     supports, queries = _choose_supports(labelled, structures), unlabelled[:QUERIES]
-    pseudo_labels = _pseudo_label(supports + queries, candidates, preset)
+    pseudo_labels = _pseudo_label(backbone, supports + queries, candidates, preset)
     best = [max((_agreement(name, supports, pseudo_labels[p]), p) for p in candidates[name]) for name in structures]
     clip_fits, prompts = zip(*best, strict=True)
     trust = [fit**4 if preset.doubts_clip else 1.0 for fit in clip_fits]
@@ -69,14 +73,16 @@ def fit_tvgtanet(
     words = torch.stack([pseudo_labels[prompt] for prompt in prompts], 1).to(best_device())
     support_words, *query_words = words.split([len(supports), *[1] * len(queries)])
     adapters = fit_adapters(
+        backbone,
         (Films.of(supports, structures), support_words),
         [(Films.of([query], structures), own) for query, own in zip(queries, query_words, strict=True)],
         torch.tensor(trust, device=best_device()),
-        preset.anchors,
+        preset,
     )
 
-    shares = tuple(_CLIP_SHARE if fit >= _CLIP_GOOD_ENOUGH else 0.0 for fit in clip_fits)
-    branch = Branch(adapters, structures, Recipe(preset=preset.name, prompts=prompts, clip_shares=shares, crf=crf))
+    shares = tuple(preset.clip_share if fit >= _CLIP_GOOD_ENOUGH else 0.0 for fit in clip_fits)
+    recipe = Recipe(preset=preset.name, prompts=prompts, clip_shares=shares, crf=crf)
+    branch = Branch(backbone, adapters, structures, recipe, preset)
     branch.take_supports(Films.of(supports, structures))
     alone = torch.stack([branch(one.image[None].to(best_device())) for one in supports], 1).cpu()
     fits = [_agreement(name, supports, logits) for name, logits in zip(structures, alone, strict=True)]
@@ -95,12 +101,17 @@ def _choose_supports(examples: list[Example], structures: tuple[str, ...]) -> li
     return [examples[index] for index in chosen[: max(SUPPORTS, len(needed))]]
 
 
-def _pseudo_label(examples: list[Example], candidates: dict[str, list[str]], preset: Preset) -> dict[str, Tensor]:
+def _pseudo_label(
+    backbone: Backbone, examples: list[Example], candidates: dict[str, list[str]], preset: Preset
+) -> dict[str, Tensor]:
     """For each prompt, CLIP's mask of each film."""
     prompts = [prompt for own in candidates.values() for prompt in own]
     say("Loading CLIP.")
     labeller = PseudoLabeller(prompts, tuple(candidates), preset.clip_side)
-    masks = [labeller(one.image[None].to(best_device())).cpu() for one in track(examples, "Asking CLIP", len(examples))]
+    masks = []
+    for one in track(examples, "Asking CLIP", len(examples)):
+        image = one.image[None].to(best_device())
+        masks.append(labeller(image, backbone.subject(image)).cpu())
     return dict(zip(prompts, torch.stack(masks, 1), strict=True))
 
 

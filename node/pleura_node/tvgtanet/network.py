@@ -7,11 +7,11 @@ from skimage.filters import threshold_otsu
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pleura_node.tvgtanet import backbones
-from pleura_node.tvgtanet.adapter import WIDTH, Adapter, make_adapters
+from pleura_node.tvgtanet.adapter import Adapter
 from pleura_node.tvgtanet.adapter_training import Films
+from pleura_node.tvgtanet.backbones import Backbone, ResNet
 from pleura_node.tvgtanet.crf import refine
-from pleura_node.tvgtanet.presets import PRESETS
+from pleura_node.tvgtanet.presets import PAPER, Preset
 from pleura_node.tvgtanet.pseudo_labels import PseudoLabeller
 from pleura_shared.device import best_device, seeded
 from pleura_shared.errors import PleuraError
@@ -20,6 +20,7 @@ from pleura_shared.model.file import Model
 from pleura_shared.model.networks import resize
 
 _SHARPNESS = 8.0  # the logit of a pixel that stands as far above the threshold as the usual foreground pixel
+_FAR_FROM_EDGES = 0.05  # such a pixel's chance to be a key, against one on an edge
 
 
 class Matcher(nn.Module):
@@ -31,10 +32,22 @@ class Matcher(nn.Module):
         self.keys: Tensor = nn.Buffer(torch.empty(0))  # (support pixels, channels)
         self.values: Tensor = nn.Buffer(torch.empty(0))  # (support pixels, 2 * structures): masks, then if labelled
 
+    def take_supports(self, features: Tensor, planes: Tensor, limit: int | None) -> None:
+        """With a `limit`, pixels are drawn mostly near the masks' edges, and weighed so as to stand for all."""
+        self.keys = self.adapter(features.permute(0, 2, 3, 1)).flatten(0, 2)
+        self.values = planes.permute(0, 2, 3, 1).flatten(0, 2)
+        if limit:
+            edges = functional.max_pool2d(planes, 5, 1, 2) + functional.max_pool2d(-planes, 5, 1, 2)
+            chances = (edges.amax(1).flatten() + _FAR_FROM_EDGES).cpu()
+            drawn, times = torch.multinomial(chances, limit, replacement=True).unique(return_counts=True)
+            weights = (times / chances[drawn]).to(planes.device)
+            self.keys, self.values = self.keys[drawn], self.values[drawn] * weights[:, None]
+
     def forward(self, features: Tensor) -> Tensor:
         """(2, structures, rows, columns): the dense cross-attention map, and the classifier's."""
         query = self.adapter(features.permute(0, 2, 3, 1))
-        values = functional.pad(self.values, (0, -self.values.shape[1] % WIDTH))  # the fused kernel wants equal widths
+        spare = -self.values.shape[1] % query.shape[-1]  # the fused kernel wants equal widths
+        values = functional.pad(self.values, (0, spare))
         queries, keys, values = (part[None, None] for part in (query.flatten(0, 2), self.keys, values))
         attended = functional.scaled_dot_product_attention(queries, keys, values)[0, 0, :, : self.values.shape[1]]
         inside, labelled = attended.T.unflatten(1, query.shape[1:3]).chunk(2)
@@ -42,39 +55,43 @@ class Matcher(nn.Module):
 
 
 class Branch(nn.Module):
-    def __init__(self, adapters: list[Adapter], structures: tuple[str, ...], recipe: Recipe) -> None:
+    def __init__(
+        self, backbone: Backbone, adapters: list[Adapter], structures: tuple[str, ...], recipe: Recipe, preset: Preset
+    ) -> None:
         super().__init__()
+        self._backbone, self.structures = backbone, structures
         self._matchers = [Matcher(adapter) for adapter in adapters]
-        self.matchers, self.recipe, self.preset = nn.ModuleList(self._matchers), recipe, PRESETS[recipe.preset]
+        self.matchers, self.recipe, self.preset = nn.ModuleList(self._matchers), recipe, preset
         wanted = any(recipe.clip_shares)
         self._labeller = PseudoLabeller(list(recipe.prompts), structures, self.preset.clip_side) if wanted else None
 
     @classmethod
     def restore(cls, model: Model) -> Self:
-        assert model.card.recipe
+        """Only the paper's preset is ever stored."""
+        structures, recipe = model.card.structures, model.card.recipe
+        assert recipe
         with seeded(0):  # making layers draws random numbers
-            branch = cls(make_adapters(len(model.card.structures)), model.card.structures, model.card.recipe)
+            adapters = [Adapter(channels, len(structures), PAPER.width) for channels in ResNet.CHANNELS]
+            branch = cls(ResNet(), adapters, structures, recipe, PAPER)
         try:
             for index, matcher in enumerate(branch._matchers):
                 matcher.keys, matcher.values = (model.branch[f"matchers.{index}.{name}"] for name in ("keys", "values"))
             branch.load_state_dict(model.branch)
         except (KeyError, RuntimeError) as error:
             raise PleuraError("The adapted model is damaged: its adapters do not fit.") from error
-        backbones.resnet()  # so that a failed download stops the job at its start
         return branch.to(best_device())
 
     @torch.no_grad()
     def take_supports(self, supports: Films) -> None:
         planes = torch.cat([supports.masks, supports.labelled[..., None, None].expand_as(supports.masks)], 1)
-        levels = backbones.backbone_levels(backbones.standardise(supports.images))
+        levels = self._backbone.levels(self._backbone.standardise(supports.images))
         for matcher, features in zip(self._matchers, levels, strict=True):
-            matcher.keys = matcher.adapter(features.permute(0, 2, 3, 1)).flatten(0, 2)
-            matcher.values = resize(planes, features.shape[-1]).permute(0, 2, 3, 1).flatten(0, 2)
+            matcher.take_supports(features, resize(planes, features.shape[-1]), self.preset.keys)
 
     @torch.no_grad()
     def forward(self, image: Tensor) -> Tensor:
         """(1, channels, side, side) to (structures, side, side) logits."""
-        levels = backbones.backbone_levels(backbones.standardise(image))
+        levels = self._backbone.levels(self._backbone.standardise(image))
         finest = levels[0].shape[-1]
         maps = [resize(matcher(level), finest) for matcher, level in zip(self._matchers, levels, strict=True)]
         attention, classifier = resize(torch.stack(maps).mean(0), image.shape[-1])

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms.functional import normalize
 
-from pleura_node.tvgtanet import backbones
+from pleura_node.tvgtanet.backbones import WHOLE, Box
+from pleura_node.tvgtanet.clip import Clip
+from pleura_shared.device import best_device
 from pleura_shared.model.networks import resize
 from pleura_shared.structures import KNOWN
 
@@ -21,17 +23,22 @@ _ATTENDING_BLOCKS = 8
 class PseudoLabeller:
     def __init__(self, prompts: list[str], structures: tuple[str, ...], side: int) -> None:
         """A prompt competes with the authors' backgrounds for a chest, and otherwise with its own negation."""
-        self._clip, self._side = backbones.load_clip(), side
+        self._clip, self._side = Clip(), side
         in_chest = set(structures) & set(KNOWN)
         rivals = [[prompt, *(_BACKGROUND if in_chest else [f"non {prompt}"])] for prompt in prompts]
         texts = list(dict.fromkeys(text for own in rivals for text in own))
-        tokens = backbones.open_clip().tokenize([_TEMPLATE.format(text) for text in texts])
-        words = functional.normalize(self._clip.encode_text(tokens.to(self._clip.logit_scale.device)))
+        words = self._clip.embed([_TEMPLATE.format(text) for text in texts]).to(best_device())
         self._rivals = [words[[texts.index(text) for text in own]] for own in rivals]
+        self._visual = self._clip.image_tower()
 
-    def __call__(self, image: Tensor) -> Tensor:
-        """(1, channels, side, side) to one mask of zeros and ones for each prompt: (prompts, side, side)."""
-        visual = self._clip.visual
+    def __call__(self, image: Tensor, box: Box = WHOLE) -> Tensor:
+        """(1, channels, side, side) to (prompts, side, side) masks of zeros and ones. CLIP sees only the `box`."""
+        masks = image.new_zeros(len(self._rivals), *image.shape[-2:])
+        masks[:, *box] = self._masks(image[:, :, *box])
+        return masks
+
+    def _masks(self, image: Tensor) -> Tensor:
+        visual = self._visual
         *blocks, last = visual.transformer.resblocks
         tokens, attention = self._embed(image), image.new_zeros(())
         for number, block in enumerate(blocks):
@@ -47,12 +54,13 @@ class PseudoLabeller:
             embedding = functional.normalize(tokens[:, 1:].mean(1) @ visual.proj)[0]
             scores = [(100 * words @ embedding).softmax(0)[0] for words in self._rivals]
             slopes = [torch.autograd.grad(score, normed, retain_graph=True)[0][0, 1:].mean(0) for score in scores]
-        return torch.stack([_mask(normed.detach()[0, 1:] @ slope, transition, image.shape[-1]) for slope in slopes])
+        size = image.shape[-2], image.shape[-1]
+        return torch.stack([_mask(normed.detach()[0, 1:] @ slope, transition, size) for slope in slopes])
 
     def _embed(self, image: Tensor) -> Tensor:
-        visual = self._clip.visual
+        visual = self._visual
         large = functional.interpolate(image, self._side, mode="bicubic").expand(-1, 3, -1, -1)
-        patches = visual.conv1(normalize(large, visual.preprocess_cfg["mean"], visual.preprocess_cfg["std"]))
+        patches = visual.conv1(normalize(large, self._clip.mean, self._clip.deviation))
         positions = visual.positional_embedding[1:].T.reshape(1, -1, *visual.grid_size)
         patches = (patches + resize(positions, patches.shape[-1])).flatten(2).mT
         first = (visual.class_embedding + visual.positional_embedding[0]).view(1, 1, -1)
@@ -76,7 +84,7 @@ def _transition(attention: Tensor) -> Tensor:
     return (attention + attention.T) / 2
 
 
-def _mask(activation: Tensor, transition: Tensor, size: int) -> Tensor:
+def _mask(activation: Tensor, transition: Tensor, size: tuple[int, int]) -> Tensor:
     side = math.isqrt(len(activation))
     cam = activation.relu().view(side, side)
     cam, boxed = cam - cam.min(), torch.zeros_like(cam)

@@ -131,6 +131,11 @@ class Segmenter(nn.Module):
 
     def forward(self, content: Tensor) -> tuple[Tensor, Tensor]:
         """Features at the content code's side, and at a quarter of that."""
+        levels = self.levels(content)
+        return levels[0], levels[_COARSE]
+
+    def levels(self, content: Tensor) -> list[Tensor]:
+        """The decoder's features, the finest first."""
         levels = [content, self.down[0](content)]
         axis = torch.linspace(-1, 1, levels[1].shape[-1], device=content.device)
         levels[1] = levels[1] + self.position(torch.stack(torch.meshgrid(axis, axis, indexing="ij"))[None])
@@ -138,7 +143,7 @@ class Segmenter(nn.Module):
             levels.append(down(levels[-1]))
         for i in reversed(range(len(self.up))):
             levels[i] = self.up[i](levels[i] + resize(self.narrow[i](levels[i + 1]), levels[i].shape[-1]))
-        return levels[0], levels[_COARSE]
+        return levels
 
 
 class CoDAFew(nn.Module):

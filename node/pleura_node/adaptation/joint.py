@@ -1,0 +1,68 @@
+"""The default adaptation: tune the federated network, fuse it with TVGTANet, and let the pair teach it."""
+
+import torch
+
+from pleura_node.adaptation.plan import Group, plan
+from pleura_node.adaptation.teaching import Teacher, teach, vote
+from pleura_node.adaptation.tuning import tune
+from pleura_node.segmentation.predictor import Predictor
+from pleura_node.segmentation.quality import is_trustworthy
+from pleura_node.training.example import Example
+from pleura_node.tvgtanet.backbones import Federated
+from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
+from pleura_node.tvgtanet.presets import DEFAULT
+from pleura_shared.errors import PleuraError
+from pleura_shared.model.file import Model
+from pleura_shared.model.networks import CoDAFew
+
+
+def adapt_jointly(
+    start: Model, labelled: list[Example], unlabelled: list[Example], prompts: dict[str, str], crf: bool = False
+) -> tuple[Model, list[str]]:
+    """The adapted model, and what was decided on the way."""
+    groups = plan(start, labelled)
+    structures = tuple(name for group in groups for name in group.heads)
+    candidates = candidate_prompts(structures, prompts, DEFAULT, start.card.structures)
+    supports = labelled or own_best_masks(Predictor(start), unlabelled)
+    branch, fits = fit_tvgtanet(Federated(start), supports, unlabelled[::-1], candidates, DEFAULT, crf)
+
+    model = start
+    decisions = [] if labelled else [f"No film is labelled, so the model's {len(supports)} surest masks stood in."]
+    for group in groups:
+        votes = {name: vote(fits[name].fit, group.share) for name in group.heads}
+        student = teach(Teacher(tune(group, labelled), group, branch, votes), labelled, unlabelled)
+        model = succeeded(model, group, student, labelled, unlabelled)
+        for name, beginning in group.beginnings.items():
+            decisions += [
+                f"{name}: {beginning.in_words()} It moved {group.share:.0%} of the way to the tuned weights.",
+                f"  {fits[name].in_words()} It has {votes[name]:.0%} of the vote.",
+            ]
+    return model, decisions
+
+
+def succeeded(model: Model, group: Group, network: CoDAFew, labelled: list[Example], others: list[Example]) -> Model:
+    """The model in which `network` draws the group's structures. All others are drawn as they were."""
+    names = list(group.heads)
+    return model.succeeded_by(
+        network,
+        "adapted",
+        f"Adapted for {', '.join(names)} to {len(labelled)} labelled and {len(others)} other films, with TVGTANet.",
+        structures=group.structures,
+        sites=model.card.sites,
+        labelled=names if labelled else (),
+        taught=names,
+    )
+
+
+def own_best_masks(predictor: Predictor, films: list[Example]) -> list[Example]:
+    scored = []
+    for film in films:
+        found = predictor(film.image[0].numpy())
+        if is_trustworthy(found):
+            scored.append((sum(one.confidence for one in found.values()), film, {n: found[n].mask for n in found}))
+    if not scored:
+        raise PleuraError("No film is labelled, and the model is sure of none of its own masks. Label one or more.")
+    return [
+        Example(film.image, {name: torch.from_numpy(mask).float() for name, mask in masks.items() if mask.any()})
+        for _, film, masks in sorted(scored, key=lambda one: -one[0])[:SUPPORTS]
+    ]

@@ -1,0 +1,106 @@
+"""Where each structure's adaptation begins, and how far it may move. Fits are Jaccard indices, from 0 to 1."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from pleura_node.metrics import jaccard
+from pleura_node.segmentation.predictor import Predictor
+from pleura_node.training.example import Example
+from pleura_shared.device import best_device
+from pleura_shared.model.file import Model
+from pleura_shared.model.networks import CoDAFew
+from pleura_shared.structures import structure
+
+_OWN_HEAD_LEAD = 0.06  # another head must fit one film better by this much, for a site's labels vary too
+_WORTH_BORROWING = 0.4  # a new structure starts afresh unless a head fits it so well
+_OTHER_CONVENTION = 0.12  # a shortfall this large is no accident
+_MAX_SHARE_OF_ONE, _MORE_A_FILM = 0.7, 0.15
+_ALIKE = 0.2  # shares within this range are served by one network
+
+Fits = dict[str, list[float]]  # of each of the model's heads, on each film that has one structure's label
+
+
+@dataclass(frozen=True)
+class Beginning:
+    head: str | None  # the structure whose head it starts from; None for a fresh one
+    share: float  # of the way to the tuned weights
+
+    def in_words(self) -> str:
+        return f"It began from {f'the head of the {self.head}' if self.head else 'a fresh head'}."
+
+
+@dataclass(frozen=True)
+class Group:
+    """Structures that are adapted in one network."""
+
+    network: CoDAFew  # untrained, with each structure's head set to the one that it begins from
+    structures: tuple[str, ...]  # all that the network has a head for
+    beginnings: dict[str, Beginning]
+
+    @property
+    def heads(self) -> dict[str, int]:
+        return {name: self.structures.index(name) for name in self.beginnings}
+
+    @property
+    def share(self) -> float:
+        return min(one.share for one in self.beginnings.values())
+
+
+def share_for(films: int) -> float:
+    """How far to move towards weights that were trained on so many films. A few teach mostly their own quirks."""
+    return films / (films + 4)
+
+
+def fits_of(start: Model, labelled: list[Example]) -> dict[str, Fits]:
+    """For each labelled structure."""
+    predictor = Predictor(start)
+    fits: dict[str, Fits] = defaultdict(lambda: defaultdict(list))
+    for film in labelled:
+        for head, found in predictor(film.image[0].numpy()).items():
+            for name, mask in film.masks.items():
+                fits[name][head].append(jaccard(found.mask, mask.numpy() > 0.5))
+    return fits
+
+
+def begin(name: str, fits: Fits) -> Beginning:
+    """From the head that fits best. It moves further if even that one falls short, as with another convention.
+
+    One odd film can look like that too, so the median decides, and only three or more move a known structure all
+    the way. A new structure has nothing to lose.
+    """
+    medians = {head: float(np.median(own)) for head, own in fits.items()}
+    films = max(map(len, fits.values()))
+    head = max(medians, key=lambda head: medians[head] + (head == name) * _OWN_HEAD_LEAD / films)
+    if name not in fits and medians[head] < _WORTH_BORROWING:
+        return Beginning(None, 1.0)
+    shortfall = max(0, structure(head).usual_fit - medians[head])
+    limit = _MAX_SHARE_OF_ONE + _MORE_A_FILM * (films - 1) if name in fits else 1.0
+    return Beginning(head, min(1.0, limit, share_for(films) + shortfall / _OTHER_CONVENTION))
+
+
+def plan(start: Model, labelled: list[Example]) -> list[Group]:
+    """Structures that must move far get a network of their own, so that they do not drag the others along.
+
+    Without labels, the plan is for all the structures on which a harm could be measured.
+    """
+    beginnings = {name: begin(name, fits) for name, fits in sorted(fits_of(start, labelled).items())}
+    if not labelled:
+        beginnings = {name: Beginning(name, 0) for name in start.card.structures if name not in start.card.unmeasured()}
+    structures = tuple(dict.fromkeys([*start.card.structures, *beginnings]))
+    members: dict[tuple[CoDAFew, float], dict[str, Beginning]] = {}
+    for name, one in sorted(beginnings.items(), key=lambda item: item[1].share):
+        source = start.network_for(one.head) if one.head else start.network
+        alike = (key for key in members if key[0] is source and one.share - key[1] < _ALIKE)
+        members.setdefault(next(alike, (source, one.share)), {})[name] = one
+    return [_group(start, source, structures, own) for (source, _), own in members.items()]
+
+
+def _group(start: Model, source: CoDAFew, structures: tuple[str, ...], beginnings: dict[str, Beginning]) -> Group:
+    network = start.grown(structures, start.card.sites, source).to(best_device())
+    lent = dict(zip(structures, source.heads, strict=False))
+    for name, one in beginnings.items():
+        if one.head:
+            network.heads[structures.index(name)].load_state_dict(lent[one.head].state_dict())
+    return Group(network, structures, beginnings)
