@@ -1,6 +1,7 @@
 import os
 
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # before torch loads: two workers' threads would spin against each other
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime, which checks the export, reports to its maker by default
 
 import shutil
 from pathlib import Path

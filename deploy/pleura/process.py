@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_NEW_OBJECTS = 20_000  # between two searches for garbage; highdicom loads large tables at its first use
 
 
 def reuse_freed_memory() -> None:
@@ -28,6 +29,7 @@ def importing() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(_NEW_OBJECTS)
         gc.enable()
 
 

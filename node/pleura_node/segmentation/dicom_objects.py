@@ -113,7 +113,7 @@ class DerivedObjects:
         bits = np.packbits(frames, bitorder="little").tobytes()  # PS3.5 8.1.1
         seg.Rows, seg.Columns = self._film.stored_shape
         seg.PixelData = bits + bytes(len(bits) % 2)
-        seg.SegmentsOverlap = "YES" if np.count_nonzero(frames) > np.count_nonzero(frames.any(0)) else "NO"
+        seg.SegmentsOverlap = "YES" if frames.view(np.uint8).sum(0, np.uint8).max() > 1 else "NO"
 
         directions = text(self._header, "PatientOrientation").upper()
         seg.PatientOrientation = directions if re.fullmatch(r"[APRLHF]{1,3}\\[APRLHF]{1,3}", directions) else ""
