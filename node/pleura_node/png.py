@@ -24,7 +24,8 @@ def to_png(pixels: NDArray) -> bytes:
     rows, columns = pixels.shape
     lines = np.zeros((rows, 1 + columns), np.uint8)  # each starts with its filter
     np.negative(pixels.view(np.uint8), out=lines[:, 1:])
-    header, data = struct.pack(">2I5B", columns, rows, 8, 0, 0, 0, 0), imagecodecs.zlibng_encode(lines.data, level=2)
+    header = struct.pack(">2I5B", columns, rows, 8, 0, 0, 0, 0)
+    data = imagecodecs.zlibng_encode(lines.data, level=2)  # type: ignore[arg-type]
     return b"".join([_SIGNATURE, _chunk(b"IHDR" + header), _chunk(b"IDAT" + data), _chunk(b"IEND")])
 
 

@@ -39,7 +39,7 @@ _BY_A_PERSON = Code("BY_A_PERSON", PRIVATE_SCHEME, "Work of a person")
 
 Involvement = Literal["accepted", "corrected", "drawn"]  # what a person did to a mask
 _ALGORITHM_TYPES = {None: "AUTOMATIC", "accepted": "SEMIAUTOMATIC", "corrected": "SEMIAUTOMATIC", "drawn": "MANUAL"}
-_MADE_UP_UIDS = {keyword: hd.UID() for keyword in UIDS}  # a form has these in place of a film's
+_MADE_UP_UIDS = {keyword: str(hd.UID()) for keyword in UIDS}  # a form has these in place of a film's
 _MEASURED = ("NumericValue", "FloatingPointValue", "GraphicData")
 
 
