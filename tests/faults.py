@@ -32,6 +32,8 @@ NODE_STAGES = [
     ("before", "pleura_node.federation.flower:Link._push"),
     ("after", "pleura_node.federation.flower:Link._push"),
     ("after", "pleura_shared.protocol.secure_aggregation:Pads.open"),
+    ("after", "pleura_node.federation.boundary:private_gains"),
+    ("after", "pleura_node.federation.boundary:Boundary._scoring"),
     ("before", "pleura_node.federation.boundary:Boundary._delivery"),
 ]
 DROPOUT_STAGE = ("before", "pleura_shared.protocol.secure_aggregation:Pads.reveal")  # only if another has dropped out
@@ -43,11 +45,13 @@ COORDINATOR_STAGES = [
     ("after", "pleura_coordinator.training.secure_sum:SecureSum._seeds"),
     ("after", "pleura_coordinator.training.aggregation:Aggregator.save"),
     ("before", "pleura_coordinator.state.runs:RunFolder.keep_only_checkpoint"),
+    ("before", "pleura_coordinator.training.scoring:survey"),
     ("before", "pleura_coordinator.training.aggregation:Aggregator.model"),
     ("before", "pleura_coordinator.state.runs:RunFolder.mark_delivered"),
 ]
 _QUICKER = {
     "pleura.cli.node:skips_reply_timing": lambda: True,
+    "pleura_node.privacy.randomness:two_sided_geometric": lambda _: 5,  # or a tiny site would now and then look large
     "pleura_coordinator.training.active_run:GRACE_SECONDS": 2,
     "pleura_coordinator.serve:DISK_RETRY_SECONDS": 0.3,
     "pleura_node.federation.flower:RETRY_SECONDS": 0.2,
@@ -152,20 +156,22 @@ class Federation:
         for site in sites:
             self.join(site)
 
-    def join(self, site):
+    def join(self, site, *options):
         structures = ("lungs",) if self.relays else ("heart", "lungs")
         first = 10 * len(self.relays)
         data = PhantomSite(Scanner(), structures, side=128).write(self.root / f"{site} films", range(first, first + 3))
         self.relays[site], direct = Relay(self._port), Invite.from_token(invite(self.hub, site))
         address = direct.coordinator.model_copy(update={"port": self.relays[site].port})
         token = direct.model_copy(update={"coordinator": address}).token()
-        self._add(site, "node", "join", f"--site={site}", f"--data={data}", f"--invite={token}", "--budget=100")
+        self._add(
+            site, "node", "join", f"--site={site}", f"--data={data}", f"--invite={token}", "--budget=100", *options
+        )
         wait_for(lambda: site in CoordinatorHome(self.hub).online())
 
-    def run(self, out, *options):
+    def run(self, out, *options, anyway=True):
         """Returns the launcher, once its run exists."""
         before = latest_run(self.hub)
-        launcher = self._start("coordinator", "run", "--out", out, "--home", self.hub, *options)
+        launcher = self._start("coordinator", "run", "--out", out, "--home", self.hub, *options, *["--anyway"] * anyway)
         wait_for(lambda: latest_run(self.hub) != before or not launcher.running)
         return launcher
 

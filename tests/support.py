@@ -18,10 +18,11 @@ from typer.main import get_command
 from pleura.cli import app
 from pleura.phantom_sites import PhantomSite
 from pleura_shared.model import weights
+from pleura_shared.model.card import STARTING_WEIGHTS
 from pleura_shared.model.file import Model
 from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
 from pleura_shared.protocol.accounting import calibrate
-from pleura_shared.protocol.messages import Round
+from pleura_shared.protocol.messages import Round, Scoring
 from processes import Command
 
 ROOT = Path(__file__).parents[1]
@@ -110,8 +111,17 @@ def round_of(plan, number=2, **changes):
         sites=sites,
         structures=structures,
         translating=number == 1,
+        teacher=STARTING_WEIGHTS.read_bytes(),
         weights=weights.encode(weights.flatten(model.grown(structures, sites).parameters())),
     ).model_copy(update=changes)
+
+
+def scoring_of(plan, **changes):
+    asked = round_of(plan)
+    fields = {name: getattr(asked, name) for name in ("plan", "dimensions", "sites", "structures", "teacher")}
+    return Scoring(**fields, candidates=(asked.weights,) * 2, bounds={"lungs": 4, "heart": 4}).model_copy(
+        update=changes
+    )
 
 
 def is_open(port, host="127.0.0.1"):

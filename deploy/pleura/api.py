@@ -100,9 +100,9 @@ def adapt(
     return adapt(pairs, Path(out), _optional(model), others, prompts=dict(prompts or {}))
 
 
-def evaluate(labelled: Labelled, model: Place | None = None) -> dict[str, Any]:
+def evaluate(labelled: Labelled, model: Place | None = None, *, baseline: Place | None = None) -> dict[str, Any]:
     """The scores that `pleura evaluate --json` prints."""
-    return evaluation.evaluate(_labelled(labelled), _optional(model))
+    return evaluation.evaluate(_labelled(labelled), _optional(model), _optional(baseline))
 
 
 def _optional(place: Place | None) -> Path | None:

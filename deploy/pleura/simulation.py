@@ -20,7 +20,6 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output
 from pleura_shared.progress import say
 from pleura_shared.protocol.accounting import check_settings
-from pleura_shared.protocol.messages import ROUNDS
 from pleura_shared.records import check_name
 
 
@@ -62,11 +61,12 @@ def simulate(
     out: Path,
     *,
     epsilon: float = 1.0,
-    rounds: int = ROUNDS,
+    rounds: int | None = None,
     start: Path | None = None,
     translator: bool = True,
     schedule: bool = False,
     one_film_per_patient: bool = False,
+    keep_names: bool = False,
 ) -> None:
     """Each labelled folder is a site, named after the folder.
 
@@ -89,6 +89,8 @@ def simulate(
         shared_options = [f"--budget={epsilon}", f"--cap={epsilon}"]
         if one_film_per_patient:
             shared_options.append("--one-film-per-patient")
+        if keep_names:
+            shared_options.append("--keep-names")
 
         def begin(name: str, *arguments: str, token: str = "") -> None:
             processes.append(_Process(name, list(arguments), environment | {"PLEURA_INVITE": token}))
@@ -115,6 +117,7 @@ def simulate(
             min_sites=len(sites),
             start=start,
             translator=translator,
+            anyway=True,
             simulated=True,
             check=check,
         )

@@ -103,15 +103,16 @@ def square(path):
     return np.asarray(Image.open(path).convert("F").resize((256, 256), Image.BOX)) / 255
 
 
-def film_scores(results, labelled, structure, folder=None):
+def film_scores(results, labelled, structure, folder=None, under=""):
     """Each labelled film's row, and its Jaccard index at 256 px. A film that got no mask scores 0."""
     with (results / "results.csv").open(newline="", encoding="utf-8") as table:
         for row in csv.DictReader(table):
-            if (label := labelled / (folder or structure) / f"{Path(row['file']).stem}.png").exists():
+            label = labelled / (folder or structure) / f"{Path(row['file']).stem}.png"
+            if row["file"].startswith(under) and label.exists():
                 truth = square(label) > 0.5
                 found = square(results / row[f"{structure}_mask"]) > 0.5 if row[f"{structure}_mask"] else ~truth
                 yield row, (found & truth).sum() / (found | truth).sum()
 
 
-def jaccard(results, labelled, structure, folder=None):
-    return 100 * float(np.mean([score for _, score in film_scores(results, labelled, structure, folder)]))
+def jaccard(results, labelled, structure, folder=None, under=""):
+    return 100 * float(np.mean([score for _, score in film_scores(results, labelled, structure, folder, under)]))

@@ -81,7 +81,7 @@ class Federation(ExitStack):
         wait_for(lambda: site in CoordinatorHome(self.hub).online())
 
     def launch(self, *options):
-        return Command("coordinator", "run", "--out", self.work / "model", f"--home={self.hub}", *options)
+        return Command("coordinator", "run", "--out", self.work / "model", f"--home={self.hub}", "--anyway", *options)
 
     def after_round(self, number):
         wait_for(lambda: latest_run(self.hub) and latest_run(self.hub).read().rounds_done >= number, 900)

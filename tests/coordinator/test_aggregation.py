@@ -4,6 +4,7 @@ import torch
 
 from pleura_coordinator.state.runs import RunState
 from pleura_coordinator.training.aggregation import Aggregator, BadSum, server_learning_rate
+from pleura_coordinator.training.verdict import Verdict
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.file import Model
 from pleura_shared.model.weights import flatten
@@ -17,8 +18,8 @@ def state_of(participants, plan=None, **fields):
     return RunState(plan=plan or plan_of(), epsilon=1, min_sites=1, participants=participants, **fields)
 
 
-def trained(start, participants, steps, run=1):
-    """One round, in which each site of `steps` moves every weight by its own constant."""
+def trained(start, participants, steps, run=1, way=1.0):
+    """One round, in which each site of `steps` moves every weight by its own constant. The model goes `way` of that."""
     counts = dict.fromkeys(steps, 100)
     state = state_of(participants, plan_of(run), noised_patients=counts)
     aggregator = Aggregator(start, state)
@@ -26,7 +27,7 @@ def trained(start, participants, steps, run=1):
         sum(aggregator.contribution(s, aggregator.weights + step, 100) for s, step in steps.items()), counts
     )
     state.finish_round(steps, seconds=1)
-    return aggregator.model(state)
+    return aggregator.model(state, Verdict(dict.fromkeys(state.declared_by(steps), way), (), ()))
 
 
 def segmenter(network, head):
@@ -60,8 +61,8 @@ def test_the_model_ends_at_the_weighted_mean_of_where_the_sites_pull():
         halfway = {site: aggregator.weights.lerp(origin + pull, 0.5) for site, pull in pulls.items()}
         aggregator.merge(sum(aggregator.contribution(site, halfway[site], counts[site]) for site in counts), counts)
         state.finish_round(counts, seconds=1)
-    moved = aggregator.model(state).network.state_dict()[SHARED] - start.network.state_dict()[SHARED]
-    assert float(moved.mean()) == pytest.approx((100 * 0.4 + 200 * 0.1) / 300, rel=0.03)
+    moved = aggregator.candidate(1).state_dict()[SHARED] - start.network.state_dict()[SHARED]
+    assert float(moved.mean()) == pytest.approx((100 * 0.4 + 1000 * 0.1) / 1100, rel=0.03)
 
 
 def test_a_noisier_run_takes_shorter_steps():
@@ -69,7 +70,24 @@ def test_a_noisier_run_takes_shorter_steps():
     assert 0 < rates[0] < rates[1] < rates[2] < rates[3] == 2
 
 
-def test_a_structure_that_no_training_site_labels_keeps_the_starting_network(tmp_path):
+@pytest.mark.parametrize("way", [0, 0.5])
+def test_the_verdict_sets_how_far_a_structure_moves_but_not_the_translator(tmp_path, way):
+    start, sites = Model.load(), {"a": ("lungs",)}
+    whole = trained(start, sites, {"a": 1}).network
+    trained(start, sites, {"a": 1}, way=way).save(tmp_path / "model")
+    model, lungs = Model.load(tmp_path / "model"), start.card.structures.index("lungs")
+    expected = segmenter(start.network, lungs).lerp(segmenter(whole, lungs), way)
+    torch.testing.assert_close(segmenter(model.network_for("lungs"), lungs), expected)
+    assert torch.equal(flatten(model.network.decoder.parameters()), flatten(whole.decoder.parameters()))
+
+
+def test_a_structure_without_labels_follows_a_harmless_run():
+    model = trained(Model.load(), {"a": ()}, {"a": 1e-4})
+    assert (model.card.labelled, model.originals) == ((), ())
+    assert not torch.equal(segmenter(model.network, 0), segmenter(Model.load().network, 0))
+
+
+def test_a_structure_without_labels_keeps_the_starting_network_after_a_harmful_run(tmp_path):
     start = Model.load()
     heart = start.card.structures.index("heart")
     trained(start, {"a": ("lungs",), "never answered": ("heart",)}, {"a": 1}).save(tmp_path / "model")
@@ -132,4 +150,4 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage):
 def test_a_sum_whose_pads_did_not_cancel_is_refused():
     aggregator = Aggregator(Model.load(), state_of({"a": ("lungs",)}))
     with pytest.raises(BadSum):
-        aggregator.merge(torch.from_numpy(unpad(np.zeros(len(aggregator.weights), np.uint64), bytes(32))), {"a": 200})
+        aggregator.merge(torch.from_numpy(unpad(np.zeros(len(aggregator.weights), np.uint64), [bytes(32)])), {"a": 200})

@@ -18,10 +18,11 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 # In the order that they can run, with options that make each short. `demo` is run from the wheel.
 ORDER = {
     "coordinator serve": [],
+    "coordinator plan": [],
     "coordinator invite": [],
     "node check": [],
     "node join": [],
-    "coordinator run": ["--rounds=1", "--min-sites=1"],
+    "coordinator run": ["--rounds=1", "--min-sites=1", "--anyway"],
     "coordinator status": [],
     "node status": [],
     "coordinator revoke": [],
@@ -70,7 +71,7 @@ def test_the_commands_and_examples_run(folder, start, monkeypatch):
         extra = (
             ORDER[name] + ["--episodes=1"] * ("--episodes" in words) + [f"--port={free_port()}"] * (name == "listen")
         )
-        extra += [f"--home={name.split()[0]}-home"] * (" " in name)
+        extra += [f"--home={name.split()[0]}-home"] * (" " in name and name != "coordinator plan")
         prepare = shorten_adaptation if name in ("adapt", "evaluate") else None
         command = start(*(token if word == "TOKEN" else word for word in words), *extra, prepare=prepare)
         if name in SERVICES:

@@ -16,6 +16,7 @@ from faults import COORDINATOR_STAGES, DROPOUT_STAGE, NODE_STAGES, Federation
 from pleura_coordinator.admin.status import status
 from pleura_coordinator.state.runs import all_runs
 from pleura_coordinator.training.aggregation import Aggregator
+from pleura_coordinator.training.verdict import judge
 from pleura_node.federation import admin
 from pleura_node.federation.home import NodeHome
 from pleura_shared.model import weights
@@ -41,6 +42,7 @@ def assert_nothing_lost(federation, folder):
             events = [one.what for one in tx.entries]
         assert sum(one.event == "trained" and one.run == state.plan.run for one in events) == state.plan.rounds
         assert not [one for one in events if one.event == "recovered" or getattr(one, "kind", "") == "update"]
+        assert sum(one.event == "scored" and one.scores.run == state.plan.run for one in events) <= 1
         assert run.epsilon == pytest.approx(state.epsilon)
         assert home.model_file(state.plan.run).read_bytes() == folder.result.read_bytes()
 
@@ -48,7 +50,10 @@ def assert_nothing_lost(federation, folder):
     for updates in zip(*steps.values(), strict=True):
         terms = zip(SITES, updates, strict=True)
         replay.merge(sum(replay.contribution(s, weights.decode(u.weights), counts[s]) for s, u in terms), counts)
-    expected, found = replay.model(state).network.state_dict(), Model.load(folder.result).network.state_dict()
+    expected, found = (
+        replay.model(state, judge(state, replay.start.card.structures)).network.state_dict(),
+        Model.load(folder.result).network.state_dict(),
+    )
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 
 
@@ -154,6 +159,9 @@ def test_a_dropout_a_wait_a_latecomer_and_the_status_page(tmp_path, start, brows
     assert browser.execute_script("return refresh().then(() => String(getSelection()))") == figures["fingerprint"]
     browser.execute_script("getSelection().removeAllRanges(); return refresh()")
     assert figures["run"]["model"] in browser.find_element(By.ID, "model").text
+    gain = next(one for one in card.gains if one.site == "north")
+    assert figures["run"]["gains"] == [one.model_dump() for one in card.gains]
+    assert f"north {gain.structure} " in browser.find_element(By.ID, "gains").text
     assert browser.execute_script(
         "document.body.style.width = '320px'; return document.body.scrollWidth <= document.body.clientWidth"
     )

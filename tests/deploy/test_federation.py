@@ -38,7 +38,7 @@ def test_two_hospitals_train_through_restarts_and_then_refuse(tmp_path, phantom_
         join("south", "--invite", tokens["south"], "--budget", 1.5),
     )
 
-    run = start("coordinator", "run", "--out", out, "--rounds", 5, "--home", hub)
+    run = start("coordinator", "run", "--out", out, "--rounds", 5, "--anyway", "--home", hub)
     after_round(1)
     server.kill()
     start("coordinator", "serve", "--home", hub)

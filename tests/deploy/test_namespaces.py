@@ -58,7 +58,7 @@ def test_four_hosts_train_with_nothing_changed_and_ride_out_a_pulled_cable(hosts
             data = PhantomSite(Scanner(), side=128).write(tmp_path / f"{site} films", range(3 * number, 3 * number + 3))
             begin(site, "node", "join", f"--site={site}", f"--data={data}", f"--invite={invite(hub, site)}")
         options = "--rounds=2", "--epsilon=2", "--min-sites=3", "--no-translator"
-        launcher = start("coordinator", "run", "--out", tmp_path / "model", "--home", hub, *options)
+        launcher = start("coordinator", "run", "--out", tmp_path / "model", "--home", hub, "--anyway", *options)
         wait_for(lambda: latest_run(hub) and latest_run(hub).read().rounds_done, 300)
         ip("-n", hosts["hub"], "link", "set", "north", "down")
         time.sleep(3)

@@ -36,14 +36,13 @@ def test_another_network_trains_through_a_secure_round(tmp_path, start, small_st
     before, after = Model.load(small_start), Model.load(tmp_path / "model")
     assert (after.card.dimensions, federation.state.secure) == (SMALL, True)
     assert "simulation" not in after.card.origin[-1]
-    for part in ("segmenter", "decoder"):
-        assert not torch.equal(*(next(getattr(model.network, part).parameters()) for model in (before, after)))
+    assert not torch.equal(*(next(model.network.decoder.parameters()) for model in (before, after)))
 
 
 def test_a_stopped_command_a_moved_run_and_a_damaged_checkpoint(tmp_path, start, small_start):
     federation, out = Federation(tmp_path, start, ["north"]), tmp_path / "model"
     options = "--model", small_start, "--rounds=2", "--min-sites=1"
-    run = "coordinator", "run", "--out", out, "--home", federation.hub, *options
+    run = "coordinator", "run", "--out", out, "--home", federation.hub, "--anyway", *options
 
     def stop_in_mid_run():
         federation.arm("hub", ("before", "pleura_coordinator.state.runs:RunFolder.keep_only_checkpoint"))
@@ -89,3 +88,36 @@ def test_a_returning_site_gets_its_model_while_the_next_run_waits(tmp_path, star
     federation.restart("north")
     wait_for(all_runs(federation.hub)[0].delivered)
     assert federation.state.phase == "waiting"
+
+
+def test_a_weak_plan_stops_and_going_on_anyway_costs_one_epsilon_in_all(tmp_path, start, small_start):
+    federation = Federation(tmp_path, start, ["north"])
+    run = "coordinator", "run", "--out", tmp_path / "model", "--home", federation.hub, "--min-sites=1"
+    run += "--model", small_start, "--rounds=1"
+
+    def spent():
+        return admin.status(tmp_path / "north")["epsilon_spent"]
+
+    assert "No budget was spent" in pleura(*run, "--patients=3", status=1)
+    assert spent() == 0
+    for _ in range(2):
+        assert "Counting cost each site ε = 0.04" in pleura(*run, status=1)
+        assert spent() == status(federation.hub)["epsilon_spent"]["north"] == 0.04
+    pleura(*run, "--anyway")
+    assert 0.99 < spent() <= 1
+    assert read_card(tmp_path / "model").totals()["north"][0] == pytest.approx(spent())
+
+
+def test_a_run_waits_for_approval_and_leaves_out_a_site_that_needs_secure_aggregation(tmp_path, start, small_start):
+    federation = Federation(tmp_path, start, [])
+    federation.join("north", "--require-approval")
+    federation.join("south", "--require-secure-aggregation")
+    launcher = federation.run(tmp_path / "model", "--model", small_start, "--rounds=1", "--min-sites=1")
+    wait_for(lambda: "`pleura node approve" in launcher.err)
+    waiting = admin.status(tmp_path / "north")
+    assert (waiting["awaiting_approval"], waiting["epsilon_spent"]) == (federation.state.plan.run, 0)
+    pleura("node", "approve", waiting["awaiting_approval"], "--home", tmp_path / "north")
+    assert launcher.wait() == 0
+    assert "The run has no secure aggregation" in launcher.err
+    assert list(read_card(tmp_path / "model").totals()) == ["north"]
+    assert "is exactly" in pleura("node", "status", "--home", tmp_path / "north")

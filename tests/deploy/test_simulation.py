@@ -13,6 +13,7 @@ import pleura as api
 from conventions import draw_lungs_tightly, lung_jaccard
 from faults import forget_the_temporary_folder
 from pleura.phantom_sites import PhantomSite
+from pleura_shared.model.card import STARTING_WEIGHTS
 from pleura_shared.phantom import Scanner
 from support import pleura, wait_for
 
@@ -32,7 +33,7 @@ def state():
 before = state()
 from pleura.simulation import simulate
 out, *folders = map(pathlib.Path, sys.argv[1:])
-simulate(folders, out, epsilon=50, rounds=8, translator=False)
+simulate(folders, out, epsilon=50, rounds=12, translator=False)
 print(json.dumps([before, state()]))
 """
 
@@ -53,6 +54,18 @@ def test_a_short_federation_clearly_beats_its_start(simulated, tmp_path):
     unseen = tight_site(tmp_path / "unseen", range(100, 108))
     before, after = lung_jaccard(api.evaluate(unseen)), lung_jaccard(api.evaluate(unseen, simulated.model))
     assert after > before + 4
+
+
+def test_the_gains_that_the_sites_show_are_near_the_gain_at_an_unseen_one(simulated, tmp_path):
+    unseen = tight_site(tmp_path / "unseen", range(100, 108))
+    lungs = api.evaluate(unseen, simulated.model, baseline=STARTING_WEIGHTS)["structures"]["lungs"]
+    assert lungs["difference"]["mean"] == pytest.approx(lungs["jaccard"]["mean"] - lung_jaccard(api.evaluate(unseen)))
+    assert lungs["difference"]["interval"][0] > 0
+    assert "phantom-0107" in pleura("evaluate", unseen, "--model", simulated.model, "--baseline=bundled")
+
+    gains = json.loads(pleura("inspect", simulated.model, "--json"))["gains"]
+    assert [(one["site"], one["structure"]) for one in gains] == [("north", "lungs"), ("south", "lungs")]
+    assert all(abs(one["gain"] - lungs["difference"]["mean"]) < 2 + 2 * one["margin"] for one in gains)
 
 
 def test_the_callers_process_is_left_as_it_was(simulated):

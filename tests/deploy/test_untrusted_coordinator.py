@@ -31,8 +31,9 @@ from pleura_shared.model.dimensions import MAX_WIDTH, SIDE, Dimensions
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.weights import encode, flatten
-from pleura_shared.protocol.messages import Code, Delivery, KeyRequest, Offer, Refusal, SeedRequest
-from support import plan_of, round_of, save, wait_for
+from pleura_shared.protocol.messages import Census, Code, Delivery, KeyRequest, Offer, Refusal, SeedRequest
+from pleura_shared.structures import DEFAULT
+from support import plan_of, round_of, save, scoring_of, wait_for
 
 MARKER = "Zq7PLANTED"
 # The node's own code, but every other film raises, and so does the first step as a whole.
@@ -58,7 +59,9 @@ ALLOWED_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-agen
 ALLOWED_HEADERS |= {"pleura-protocol"}
 ALLOWED_ROUTES = {"activate-node", "send-node-heartbeat", "pull-messages", "push-messages"}
 ALLOWED_FIELDS = {
-    "acceptance": {"kind", "run", "structures", "mask_key"},
+    "acceptance": {"kind", "run", "structures", "mask_key", "needs_secure_aggregation"},
+    "count": {"kind", "run", "noised_patients"},
+    "scores": {"kind", "run", "sums"},
     "receipt": {"kind", "run"},
     "refusal": {"kind", "code"},
     "update": {"kind", "run", "number", "noised_patients", "weights"},
@@ -103,7 +106,9 @@ def mock(tmp_path_factory, phantom_site):
             try:
                 wait_for(sites.online)
                 run = threading.Thread(
-                    target=launch, args=(home.root, scratch / "out"), kwargs={"rounds": 3, "min_sites": 1}
+                    target=launch,
+                    args=(home.root, scratch / "out"),
+                    kwargs={"rounds": 3, "min_sites": 1, "anyway": True},
                 )
                 run.start()
                 wait_for(lambda: latest_run(home.root))
@@ -144,7 +149,8 @@ def test_a_whole_runs_traffic_holds_only_the_allowed_fields(mock):
             replies.append(reply.content["pleura"]["body"])
 
     parsed = [msgpack.unpackb(reply) for reply in replies]
-    assert [reply["kind"] for reply in parsed[:6]] == ["acceptance", "refusal", *["update"] * 3, "receipt"]
+    assert [reply["kind"] for reply in parsed[:7]] == ["acceptance", "refusal", *["update"] * 3, "scores", "receipt"]
+    assert [set(sums) for sums in parsed[5]["sums"].values()] == [{"labelled", "gains"}] * len(DEFAULT)
     assert all(set(reply) == ALLOWED_FIELDS[reply["kind"]] for reply in parsed)
     logged = [entry.what.sha256 for entry in admin.verified_log(mock.home).entries if entry.what.event == "sent"]
     assert logged == [digest(reply) for reply in replies]
@@ -173,6 +179,12 @@ def changed(plan, **fields):
             Code.TOO_LITTLE_NOISE,
         ),
         (lambda: round_of(changed(plan_of(), count_noise=1)), Code.TOO_LITTLE_NOISE),
+        (lambda: round_of(changed(plan_of(), gain_noise=1)), Code.TOO_LITTLE_NOISE),
+        (lambda: Census(plan=changed(plan_of(), census_epsilon=0.5)), Code.TOO_LITTLE_NOISE),
+        (lambda: Census(plan=plan_of()), Code.OUTSIDE_PLAN),
+        (lambda: scoring_of(plan_of()), Code.OUTSIDE_PLAN),
+        (lambda: round_of(plan_of(), teacher=b"no model"), Code.MALFORMED),
+        (lambda: round_of(plan_of(7), teacher=b""), Code.NO_TEACHER),
         (lambda: round_of(changed(plan_of(), rounds=30)), Code.TOO_LITTLE_NOISE),
         (lambda: round_of(changed(plan_of(), sample_rate=1)), Code.TOO_LITTLE_NOISE),
         (lambda: round_of(changed(plan_of(), noise_multiplier=-5)), Code.MALFORMED),

@@ -10,9 +10,13 @@ def test_the_real_step_stays_under_its_claim():
     assert result.lower_bound <= result.claimed_epsilon < result.detectable
 
 
-def test_the_audit_catches_missing_noise(monkeypatch):
+def test_the_audit_catches_missing_noise_in_each_release(monkeypatch):
     monkeypatch.setattr(randomness, "normal", torch.zeros)
-    assert not audit(1.0, trials=60).passed
+    monkeypatch.setattr(randomness, "two_sided_geometric", lambda _: 0)
+    result = audit(1.0, trials=60)
+    assert not result.passed
+    assert len(result.releases) == 3
+    assert min(result.releases.values()) > result.claimed_epsilon
 
 
 def test_the_audit_catches_missing_clipping(monkeypatch):

@@ -11,41 +11,25 @@ from types import SimpleNamespace
 
 import pytest
 
+from boundaries import ask, new_home, restore, spent
 from pleura_node.federation import admin, boundary
 from pleura_node.federation.boundary import Boundary
 from pleura_node.federation.home import NodeHome
 from pleura_node.federation.join import keep_policy
 from pleura_node.privacy.events import Limits
-from pleura_node.privacy.ledger import Ledger, LedgerError, Transaction
+from pleura_node.privacy.ledger import LedgerError, Transaction
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
 from pleura_shared.protocol import wire
 from pleura_shared.protocol.accounting import epsilon_of
-from pleura_shared.protocol.messages import REPLY, Charge, Code, Offer, Refusal
+from pleura_shared.protocol.messages import Charge, Code, Offer, Refusal
 from support import plan_of, round_of
 
 
 @pytest.fixture
 def home(tmp_path):
-    (tmp_path / "home").mkdir()
-    Ledger.create(tmp_path / "home" / "ledger.sqlite", "north", ("lungs",), Limits(budget=2.5))
-    return tmp_path / "home"
-
-
-def ask(home, instruction, patients=(), **options):
-    """Each call is a freshly started node."""
-    node = Boundary(NodeHome(home), NodeHome(home).ledger(), patients, None, **options)
-    return wire.decode(REPLY, node.answer(wire.encode(instruction)))
-
-
-def spent(home):
-    return admin.status(home)["epsilon_spent"]
-
-
-def restore(backup, home):
-    shutil.rmtree(home)
-    shutil.copytree(backup, home)
+    return new_home(tmp_path / "home")
 
 
 def test_runs_add_up_until_the_budget_refuses(home):

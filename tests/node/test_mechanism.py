@@ -15,10 +15,11 @@ from pleura_node.datasets import labelled_film
 from pleura_node.datasets.cohort import load_cohort
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.privacy import mechanism, randomness
-from pleura_node.privacy.mechanism import CLIPPING_BOUND, GRID_STEPS, noised_count, noised_sum, private_step
+from pleura_node.privacy.mechanism import CLIPPING_BOUND, GRID_STEPS, census, noised_count, noised_sum, private_step
 from pleura_node.segmentation.screening import Screening
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
+from pleura_node.training.teacher import Teacher
 from pleura_shared.model.file import Model
 from pleura_shared.model.weights import flatten
 from pleura_shared.phantom import Scanner
@@ -29,10 +30,13 @@ EVERYONE = plan_of().model_copy(update={"sample_rate": 1.0, "noise_multiplier": 
 
 
 def objective_of(translating=True, scale=1.0):
-    network = Model.load().grown(DEFAULT, ("north", "south"))
+    """Kernels learn whenever the translator does, so that the two cases cover every group."""
+    start = Model.load()
+    structures = (*start.card.structures, "ribs")
+    network = start.grown(structures, ("north", "south"))
     for weight in network.parameters():
         weight.data *= scale
-    return Objective(network, DEFAULT, 0, translating=translating)
+    return Objective(network, structures, DEFAULT, Teacher(start), 0, translating=translating, kernels=translating)
 
 
 def released_sum(objective, patients, plan=EVERYONE):
@@ -99,6 +103,7 @@ def test_the_step_equals_a_plain_loop_over_patients(monkeypatch, translating):
 def test_weights_outside_the_groups_do_not_move():
     objective = objective_of(translating=False)
     resting = [*objective.network.decoder.parameters(), *objective.network.site_style(1).parameters()]
+    resting += [objective.network.content.residual[0].weight, *objective.network.heads[2].parameters()]
     before = flatten(resting)
     private_step(objective, [[lambda: Example.phantom(0)]], EVERYONE, 1)
     assert torch.equal(flatten(resting), before)
@@ -135,6 +140,22 @@ def test_far_into_both_tails_the_noise_is_finer_than_the_grid(monkeypatch):
     noise = randomness.normal(4)
     assert noise[0] == -noise[1] > 7.5
     assert 0 < noise[0] - noise[2] < 1 / GRID_STEPS
+
+
+def test_a_film_without_labels_teaches_and_an_undeclared_label_is_not_used(monkeypatch):
+    fix_the_dice(monkeypatch, 3)
+    phantom = Example.phantom(0)
+    bare, undeclared = Example(phantom.image, {}), Example(phantom.image, {"spine": phantom.masks["heart"]})
+    first, second = (released_sum(objective_of(False), [[lambda one=one: one]]) for one in (bare, undeclared))
+    assert 0.8 < first.norm() <= CLIPPING_BOUND * 1.001
+    assert torch.equal(first, second)
+
+
+def test_the_census_has_the_geometric_mechanisms_noise():
+    plan = plan_of().model_copy(update={"census_epsilon": 0.5})
+    noise = np.array([census(500, plan) - 500 for _ in range(20_000)])
+    for value in range(-4, 5):
+        assert np.mean(noise == value) == pytest.approx(stats.dlaplace.pmf(value, 0.5), abs=0.015)
 
 
 def test_a_faulty_film_adds_nothing():

@@ -1,6 +1,7 @@
 """What a site declares, and what stops it from joining."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -57,3 +58,26 @@ def test_a_hangup_leaves_no_decoded_film_behind(site, tmp_path, start):
         time.sleep(0.1)
     assert command.wait() != 0
     assert not list(home.iterdir())
+
+
+def test_a_bare_export_joins_and_declares_nothing(site, tmp_path):
+    export = tmp_path / "export"
+    shutil.copytree(site / "images", export / "STUDIES" / "2024")
+    films = read_site(export, tmp_path / "cache")
+    assert (films.declared, len(films.cohort.films), films.errors) == ((), 2, [])
+    (site / "images").rename(site / "films")
+    assert "has no images/ folder" in pleura("node", "check", site, "--home", tmp_path / "home", status=1)
+
+
+def test_whole_lungs_filed_as_lungs_stop_a_site_until_renamed_or_overruled(tmp_path):
+    site = PhantomSite(Scanner(), ("whole_lungs",), side=192).write(tmp_path / "site", range(6))
+    assert not read_site(site, tmp_path / "cache").errors
+    (site / "whole_lungs").rename(site / "lungs")
+    assert "Rename the folder lungs/ to whole_lungs/" in pleura("simulate", site, "--out", tmp_path / "model", status=1)
+    report = pleura("node", "check", site, "--keep-names", "--home", tmp_path / "home")
+    assert re.search(r"labels of lungs agree .* whole_lungs 9\d, lungs \d\d", report)
+
+
+def test_public_sites_pass_but_for_the_one_whose_lungs_are_whole(public_data, tmp_path):
+    for name, is_stopped in {"hannover": True, "wingspan-f": False, "covid-anatomy": False}.items():
+        assert bool(read_site(public_data / "cxr" / name, tmp_path / name).errors) == is_stopped

@@ -44,7 +44,7 @@ def make(root, films):
     wait_for(lambda: "Serving" in server.err)
     site = "--site=north", f"--data={films}", f"--home={root / 'node'}", f"--invite={invite(hub, 'north')}"
     node = Command("node", "join", *site, prepare=nudge_and_then_stall)
-    run = "coordinator", "run", "--min-sites=1", f"--home={hub}", f"--model={films / 'start'}"
+    run = "coordinator", "run", "--min-sites=1", "--anyway", f"--home={hub}", f"--model={films / 'start'}"
     assert Command(*run, "--rounds=1", "--out", root / "federated.safetensors").wait() == 0
     launcher = Command(*run, "--rounds=2", "--out", films / "second")
     wait_for(lambda: (state := latest_run(hub).read()).plan.rounds == 2 and state.rounds_done)

@@ -16,6 +16,7 @@ def test_epsilon_agrees_with_googles_accountant(epsilon, rounds, rate):
     plan = calibrate("0" * 16, epsilon, rounds, rate)
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(plan.noise_multiplier))
     accountant = PLDAccountant().compose(dp_accounting.GaussianDpEvent(plan.count_noise)).compose(step, rounds)
+    accountant.compose(dp_accounting.GaussianDpEvent(plan.gain_noise))
     independent = accountant.get_epsilon(DELTA)
     assert independent <= epsilon_of(plan) <= min(epsilon, 1.02 * independent)
     assert epsilon_of(plan) > 0.99 * epsilon
@@ -23,8 +24,15 @@ def test_epsilon_agrees_with_googles_accountant(epsilon, rounds, rate):
     assert epsilon < at_small_delta <= epsilon_of(plan, SMALL_DELTA) <= 1.02 * at_small_delta
 
 
+def test_a_census_is_added_to_the_rest_of_the_plan():
+    plan = calibrate("0" * 16, 1, 24, 0.2, census_epsilon=0.04)
+    assert 0.99 < epsilon_of(plan) <= 1
+    assert epsilon_of(plan) == pytest.approx(0.04 + epsilon_of(plan.model_copy(update={"census_epsilon": 0})))
+
+
 @pytest.mark.parametrize(
-    "change", [{"noise_multiplier": 0}, {"count_noise": 0}, {"noise_multiplier": 0.31, "rounds": 2000}]
+    "change",
+    [{"noise_multiplier": 0}, {"count_noise": 0}, {"gain_noise": 0}, {"noise_multiplier": 0.31, "rounds": 2000}],
 )
 def test_a_plan_with_hardly_any_noise_has_no_bound(change):
     assert epsilon_of(calibrate("0" * 16, 1, 30, 0.25).model_copy(update=change)) == math.inf

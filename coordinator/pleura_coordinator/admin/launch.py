@@ -2,12 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from pleura_coordinator.admin.planning import MIN_ROUNDS, SAMPLE_RATE, check_sizes
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import RunFolder, RunState, latest_run, new_run_folder
 from pleura_shared.errors import PleuraError
@@ -16,17 +18,16 @@ from pleura_shared.locks import exclusively
 from pleura_shared.model.card import Card, read_card
 from pleura_shared.model.file import Model
 from pleura_shared.progress import say, track
-from pleura_shared.protocol.accounting import calibrate, check_settings, epsilon_of
-from pleura_shared.protocol.messages import ROUNDS, SMALL_DELTA
+from pleura_shared.protocol.accounting import calibrate, census_epsilon, check_settings, epsilon_of
+from pleura_shared.protocol.messages import MIN_PEERS, SMALL_DELTA
 
-SAMPLE_RATE = 0.2
 _BUSY = "Another `coordinator run` is in progress. Wait for it, or use `pleura coordinator cancel`."
 
 
 class _Request(NamedTuple):
     """All that the operator chooses. A command with the same request means the same run."""
 
-    rounds: int
+    rounds: int | None
     epsilon: float
     min_sites: int
     translator: bool
@@ -36,8 +37,8 @@ class _Request(NamedTuple):
     @classmethod
     def of(cls, folder: RunFolder) -> "_Request":
         state, start = folder.read(), read_card(folder.start_model)
-        plan = state.plan
-        return cls(plan.rounds, plan.epsilon, state.min_sites, state.translator, state.secure_aggregation, start)
+        rounds = state.asked_rounds if state.outlook or not state.planned else state.plan.rounds
+        return cls(rounds, state.plan.epsilon, state.min_sites, state.translator, state.secure_aggregation, start)
 
 
 def load_start(path: Path | None) -> Model:
@@ -51,17 +52,24 @@ def launch(
     home: Path,
     out: Path,
     *,
-    rounds: int = ROUNDS,
+    rounds: int | None = None,
     epsilon: float = 1.0,
     min_sites: int = 2,
     start: Path | None = None,
     translator: bool = True,
     secure_aggregation: bool = True,
+    patients: Sequence[int] = (),
+    anyway: bool = False,
     simulated: bool = False,
     check: Callable[[], None] = lambda: None,
 ) -> None:
-    """Start a run, or go back to the same one if its command was stopped. `check` is called while waiting."""
+    """Start a run, or go back to the same one if its command was stopped. `check` is called while waiting.
+
+    `patients` are the sites' rough sizes. Without them, a site that has never given a noised count is asked for one.
+    """
     check_settings(rounds, epsilon)
+    if patients:
+        check_sizes(patients)
     model, coordinator = load_start(start), CoordinatorHome(home)
     request = _Request(rounds, epsilon, min_sites, translator, secure_aggregation, model.card)
     prepare_output(out)
@@ -69,18 +77,32 @@ def launch(
     with exclusively(home / "launch.lock", _BUSY), ExitStack() as held:
         folder = _run_to_go_back_to(coordinator, request)
         if folder is None:
-            folder = new_run_folder(home)
+            counted = _counted_run(home, epsilon)
+            folder = counted or new_run_folder(home)
             held.enter_context(exclusively(folder.launcher_lock, _BUSY))
             model.save(folder.start_model, private=True)
             folder.uncollected_marker.touch(0o600)
-            folder.write(_first_state(request, simulated))
-        for _ in track(_rounds(coordinator, folder, check), "Rounds", rounds):
-            pass
+            folder.cancel_marker.unlink(missing_ok=True)
+            folder.write(_first_state(request, counted.read() if counted else None, tuple(patients), anyway, simulated))
+        _watch(coordinator, folder, check)
         _collect(folder, out)
 
 
-def _first_state(request: _Request, simulated: bool) -> RunState:
-    plan = calibrate(secrets.token_hex(8), request.epsilon, request.rounds, SAMPLE_RATE)
+def _counted_run(home: Path, epsilon: float) -> RunFolder | None:
+    """The latest run, if it stopped after its census. Taking it up again makes that a part of this run's ε."""
+    folder = latest_run(home)
+    if folder and (state := folder.read()).census and not state.planned and state.plan.epsilon == epsilon:
+        return folder
+    return None
+
+
+def _first_state(
+    request: _Request, counted: RunState | None, patients: tuple[int, ...], anyway: bool, simulated: bool
+) -> RunState:
+    needs_sizes = bool(counted or patients) or request.rounds is None or not anyway
+    census = census_epsilon(request.epsilon) if needs_sizes and (counted or not patients) else 0
+    run = counted.plan.run if counted else secrets.token_hex(8)
+    plan = calibrate(run, request.epsilon, request.rounds or MIN_ROUNDS, SAMPLE_RATE, census)
     return RunState(
         plan=plan,
         epsilon=epsilon_of(plan),
@@ -90,6 +112,11 @@ def _first_state(request: _Request, simulated: bool) -> RunState:
         secure_aggregation=request.secure_aggregation,
         simulated=simulated,
         launched=datetime.now(UTC),
+        asked_rounds=request.rounds,
+        declared_patients=patients,
+        anyway=anyway,
+        planned=not needs_sizes,
+        census=counted.census if counted else {},
     )
 
 
@@ -126,30 +153,51 @@ def _differences(running: _Request, asked: _Request) -> list[str]:
     ]
 
 
-def _rounds(coordinator: CoordinatorHome, folder: RunFolder, check: Callable[[], None]) -> Iterator[int]:
-    """Yields as each round is done, and stops when the run is over."""
-    seen, told = 0, ""
-    while True:
-        state = folder.read()
-        yield from range(seen, state.rounds_done)
-        seen = state.rounds_done
-        if state.is_over:
-            return
+def _watch(coordinator: CoordinatorHome, folder: RunFolder, check: Callable[[], None]) -> None:
+    states = _states(coordinator, folder, check)
+    for state in states:
+        if state.planned and state.participants:
+            say("\n".join([*state.outlook, _secure_aggregation_in_words(state)]))
+            deque(track(_rounds(states), "Rounds", state.plan.rounds), maxlen=0)
+
+
+def _states(coordinator: CoordinatorHome, folder: RunFolder, check: Callable[[], None]) -> Iterator[RunState]:
+    """The run's state every moment, until it is over. Each new note is told."""
+    told = ""
+    while not (state := folder.read()).is_over:
+        yield state
         note = state.note if coordinator.is_serving else "Waiting for `pleura coordinator serve` to come back."
         if note and note != told:
             say(note)
             told = note
         check()
         time.sleep(0.2)
+    yield state
+
+
+def _rounds(states: Iterator[RunState]) -> Iterator[int]:
+    seen = 0
+    for state in states:
+        yield from range(seen, state.rounds_done)
+        seen = state.rounds_done
+
+
+def _secure_aggregation_in_words(state: RunState) -> str:
+    if state.secure:
+        return "The run has secure aggregation."
+    why = f"it takes {MIN_PEERS} sites" if state.secure_aggregation else "it was turned off"
+    return f"The run has no secure aggregation, for {why}. The coordinator sees each site's noised updates."
 
 
 def _collect(folder: RunFolder, out: Path) -> None:
     state = folder.read()
     if state.phase != "finished":
         outcome = "failed" if state.phase == "failed" else "was cancelled"
-        lines = [f"The run {outcome}. {state.note}"]
+        lines = [state.note if state.participants and not state.planned else f"The run {outcome}. {state.note}"]
         if folder.result.exists():
             lines.append(f"The model after round {state.rounds_done} is at {folder.result}.")
         raise PleuraError("\n".join(lines))
     write_atomically(out, folder.result.read_bytes())
     folder.uncollected_marker.unlink(missing_ok=True)
+    if state.note:
+        say(state.note)

@@ -11,6 +11,7 @@ from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.roster import Roster
 from pleura_coordinator.state.runs import RunFolder, RunState, all_runs
 from pleura_shared.identity import expiry
+from pleura_shared.model.card import Gain, gains_in_words
 from pleura_shared.protocol.messages import SMALL_DELTA
 
 
@@ -46,6 +47,7 @@ def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
         yield f"Run {run['id']}: {run['phase']}. {run['summary']}"
         if run["note"]:
             yield run["note"]
+        yield from gains_in_words([Gain(**gain) for gain in run["gains"]])
         if run["model"]:
             yield f"Its model is kept at {run['model']}, and has reached: {', '.join(run['delivered_to']) or 'nobody'}."
 
@@ -67,7 +69,8 @@ def _run(folder: RunFolder) -> dict[str, Any]:
         "secure_aggregation": state.secure,
         "epsilon": state.epsilon,
         "epsilon_at_small_delta": state.epsilon_at_small_delta,
-        "epsilon_spent": dict.fromkeys(state.noised_patients, state.epsilon),
+        "epsilon_spent": state.spent,
+        "gains": [gain.model_dump() for gain in state.gains],
         "model": str(folder.result) if folder.result.exists() else None,
         "delivered_to": folder.delivered(),
     }

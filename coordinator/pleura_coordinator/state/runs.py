@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from pleura_shared.files import private_folder
-from pleura_shared.protocol.messages import ALIASED, MIN_PEERS, Acceptance, Boxes, Key, Peers, Plan, Structures
+from pleura_shared.model.card import Gain
+from pleura_shared.protocol.messages import ALIASED, MIN_PEERS, Acceptance, Boxes, Key, Peers, Plan, Scores, Structures
 from pleura_shared.records import Name, Stored
 
 FORMAT_VERSION = 2  # it adds fields to version 1, whose defaults are true of every run of that version
@@ -28,6 +29,11 @@ class RunState(Stored):
     secure_aggregation: bool = True  # asked for; it takes enough sites that accept the plan
     simulated: bool = False
     launched: datetime | None = None
+    asked_rounds: int | None = None  # otherwise they are chosen from the sites' sizes
+    declared_patients: tuple[int, ...] = ()  # those sizes, if the operator gave them
+    anyway: bool = True  # whether to train even if the plan can teach next to nothing
+    planned: bool = True  # until then the plan is a draft, but for its ε
+    outlook: tuple[str, ...] = ()  # the settled plan, in words
 
     phase: Phase = "waiting"
     stalled: bool = False  # the round in progress waits for sites
@@ -36,11 +42,15 @@ class RunState(Stored):
     late: tuple[Name, ...] = ()  # the participants that came after the start, in order
     secure: Annotated[bool, Field(alias="masked")] = False  # settled at the start, for the whole run
     exchange_keys: Annotated[dict[Name, Key], Field(alias="mask_keys")] = Field(default_factory=dict)
+    census: dict[Name, int] = Field(default_factory=dict)  # these sites have spent the plan's `census_epsilon`
     noised_patients: dict[Name, int] = Field(default_factory=dict)  # these sites have spent the run's ε
     faults: Annotated[dict[Name, str], Field(alias="excused")] = Field(default_factory=dict)  # of their last answers
     rounds_done: int = 0
     rounds_by_site: dict[Name, int] = Field(default_factory=dict)
     round_seconds: tuple[float, ...] = ()
+    bounds: dict[Name, float] = Field(default_factory=dict)  # on one patient's gains, by structure
+    scores: dict[Name, Scores] = Field(default_factory=dict)  # by site
+    gains: tuple[Gain, ...] = ()  # of the model that was delivered
 
     @property
     def quorum(self) -> int:
@@ -49,6 +59,11 @@ class RunState(Stored):
     @property
     def is_over(self) -> bool:
         return self.phase not in ("waiting", "training")
+
+    @property
+    def spent(self) -> dict[str, float]:
+        """The ε of each site that has paid anything."""
+        return dict.fromkeys(self.census, self.plan.census_epsilon) | dict.fromkeys(self.noised_patients, self.epsilon)
 
     def declared_by(self, sites: Iterable[str]) -> set[str]:
         return {structure for site in sites for structure in self.participants[site]}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from pleura_coordinator.state.runs import Phase, RunFolder, RunState
 from pleura_coordinator.training.model_delivery import ModelDelivery
@@ -12,6 +13,7 @@ from pleura_shared.protocol.messages import REASONS, Charge, Refusal, Reply
 GRACE_SECONDS = 20  # for sites beyond the quorum to come online, at the start or after a restart
 DEADLINE_SECONDS = 3600  # for a site beyond the quorum that is online but silent
 WRONG_QUESTION = "it answered another question"
+_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
 _TICK_SECONDS = 0.1
 
 
@@ -33,6 +35,10 @@ class ActiveRun:
     @property
     def is_past_deadline(self) -> bool:
         return time.monotonic() - self._started > DEADLINE_SECONDS
+
+    @cached_property
+    def teacher(self) -> bytes:
+        return self.folder.start_model.read_bytes()
 
     @contextmanager
     def editing(self) -> Iterator[RunState]:
@@ -56,8 +62,20 @@ class ActiveRun:
             raise RunEnded("cancelled", "The operator cancelled it.")
 
     def history(self, site: str) -> tuple[Charge, ...]:
-        runs = [run for run in (*self._earlier, self.state) if site in run.noised_patients]
-        return tuple(Charge(run=run.plan.run, epsilon=run.epsilon) for run in runs)
+        runs = [run for run in (*self._earlier, self.state) if site in run.noised_patients or site in run.census]
+        return tuple(Charge(run=run.plan.run, epsilon=run.spent[site]) for run in runs)
+
+    def known_sizes(self) -> dict[str, int]:
+        """Each site's latest noised count, which is free to use again."""
+        sizes: dict[str, int] = {}
+        for run in (*self._earlier, self.state):
+            sizes |= run.census | run.noised_patients
+        return sizes
+
+
+def retry_seconds(waited: float) -> float:
+    """The longer the wait has been, the less often a site that refused is asked again."""
+    return min(_MAX_RETRY_SECONDS, max(_MIN_RETRY_SECONDS, waited / 4))
 
 
 def reason(reply: Reply) -> str:

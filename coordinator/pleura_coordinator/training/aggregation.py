@@ -11,21 +11,32 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from pleura_coordinator.admin.planning import MIN_ROUNDS
 from pleura_coordinator.state.runs import RunState
+from pleura_coordinator.training.phantom_checks import unharmed
+from pleura_coordinator.training.verdict import HALF, WHOLE, Verdict
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.model.card import Spend
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.weights import assign, flatten, is_sane, made_sane
-from pleura_shared.protocol.messages import DELTA, ROUNDS, SMALL_DELTA, Plan
-from pleura_shared.protocol.weighting import aggregation_weight, contribution, is_site_style, selection, trained_by
+from pleura_shared.protocol.messages import DELTA, SMALL_DELTA, STEPS, Plan
+from pleura_shared.protocol.weighting import (
+    aggregation_weight,
+    contribution,
+    effective_patients,
+    is_segmenter,
+    is_site_style,
+    selection,
+    trained_by,
+)
 
 MOMENTUM = 0.5
 AVERAGING = 0.8  # the paper's 0.999 would leave a run of 24 rounds at its starting weights
 # A run's signal-to-noise ratio, were all patients to agree. The sites' step sizes suit the first. Below the second
 # there is little to learn, so the steps shrink fast enough that the noise in the model falls too.
-_TUNED_SIGNAL, _FAINT_SIGNAL = 110.0, 50.0
+_TUNED_SIGNAL, _FAINT_SIGNAL, _STRONG_SIGNAL = 110.0, 50.0, 250.0
 _SIGNAL_EXPONENT, _MAX_LEARNING_RATE = 0.75, 2.0
 
 
@@ -35,7 +46,7 @@ class BadSum(Exception):
 
 class Aggregator:
     def __init__(self, start: Model, state: RunState) -> None:
-        self._start, self._plan, self.dimensions = start, state.plan, start.card.dimensions
+        self.start, self._plan, self.dimensions = start, state.plan, start.card.dimensions
         founders = sorted(state.participants.keys() - set(state.late))
         earlier_sites = () if start.card.kind == "starting" else start.card.sites
         self.sites = tuple(dict.fromkeys([*founders, *earlier_sites]))
@@ -54,7 +65,7 @@ class Aggregator:
         if self._trained.keys() == state.participants.keys():
             return
         self.sites = tuple(dict.fromkeys([*self.sites, *state.late]))
-        self._network = self._start.grown(self.structures, self.sites, self._source)
+        self._network = self.start.grown(self.structures, self.sites, self._source)
         self._trained = {
             site: trained_by(self._network, self.sites.index(site), self.structures, labelled)
             for site, labelled in state.participants.items()
@@ -86,19 +97,32 @@ class Aggregator:
         self.weights = made_sane(self.weights + step)
         self._average.lerp_(self.weights, 1 - AVERAGING)
 
-    def model(self, state: RunState) -> Model:
-        """CoDA-Few's averaged generator, with the rest of the network averaged alike."""
-        network = deepcopy(self._network)
-        assign(network.parameters(), self._average)
-        payers = sorted(state.noised_patients)
-        return self._start.succeeded_by(
+    def candidate(self, step: float) -> CoDAFew:
+        """CoDA-Few's averaged network, with its segmenter only `step` of the way from the start."""
+        network = self.start.grown(self.structures, self.sites, self._source)
+        blended = flatten(network.parameters()).lerp(self._average, step)
+        assign(network.parameters(), torch.where(selection(network, is_segmenter), blended, self._average))
+        return network
+
+    def model(self, state: RunState, verdict: Verdict) -> Model:
+        """A structure that no site has labels of goes halfway too, if phantoms show that it is none the worse."""
+        start, halfway = self.start, self.candidate(HALF)
+        steps = dict.fromkeys(unharmed(start, halfway), HALF) | verdict.steps
+        candidates = {HALF: halfway, WHOLE: self.candidate(WHOLE)}
+        votes = Counter(verdict.steps.values())
+        network = candidates[max(STEPS, key=votes.__getitem__)] if any(steps.values()) else self.candidate(0)
+        payers = sorted(state.spent.items())
+        return start.succeeded_by(
             network,
             "federated",
-            _origin(state),
+            " ".join([_origin(state), *verdict.notes]),
             structures=self.structures,
             sites=self.sites,
-            labelled=state.declared_by(state.rounds_by_site),
-            spends=[Spend(run=state.plan.run, site=site, epsilon=state.epsilon, delta=DELTA) for site in payers],
+            labelled=verdict.steps,
+            taught=steps,
+            spends=[Spend(run=state.plan.run, site=site, epsilon=spent, delta=DELTA) for site, spent in payers],
+            gains=verdict.gains,
+            drawn_by={name: candidates[step] if step else start.network_for(name) for name, step in steps.items()},
         )
 
     def save(self, path: Path) -> None:
@@ -127,17 +151,18 @@ class Aggregator:
 
 def server_learning_rate(plan: Plan, patients: Collection[int]) -> float:
     """A noisier run takes shorter steps, and so does one with more rounds in which to cover the distance."""
-    total_weight = sum(map(aggregation_weight, patients))
-    noise_by_site = [aggregation_weight(count) / total_weight / count for count in patients]
-    noise = plan.noise_multiplier * math.hypot(*noise_by_site)
-    signal = plan.sample_rate * math.sqrt(plan.rounds) / noise
+    signal = _signal(plan, patients)
+    rate = (signal / _TUNED_SIGNAL) ** _SIGNAL_EXPONENT * min(1, signal / _FAINT_SIGNAL)
+    return min(_MAX_LEARNING_RATE, rate * min(1, MIN_ROUNDS / plan.rounds) ** 0.5)
 
-    rate = min(_MAX_LEARNING_RATE, (signal / _TUNED_SIGNAL) ** _SIGNAL_EXPONENT)
-    if signal < _FAINT_SIGNAL:
-        rate *= signal / _FAINT_SIGNAL
-    if plan.rounds > ROUNDS:
-        rate *= ROUNDS / plan.rounds
-    return rate
+
+def trains_kernels(plan: Plan, patients: Collection[int]) -> bool:
+    """They are most of the weights, so they take most of the noise. Only a strong run gains by them."""
+    return bool(patients) and _signal(plan, patients) > _STRONG_SIGNAL
+
+
+def _signal(plan: Plan, patients: Collection[int]) -> float:
+    return plan.sample_rate * math.sqrt(plan.rounds) * effective_patients(patients) / plan.noise_multiplier
 
 
 def _network_to_train(start: Model, declared: Collection[str]) -> CoDAFew:

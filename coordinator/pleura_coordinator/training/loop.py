@@ -8,10 +8,13 @@ import torch
 
 from pleura_coordinator.training.active_run import ActiveRun, RunEnded
 from pleura_coordinator.training.aggregation import Aggregator, BadSum
+from pleura_coordinator.training.census import settle_plan
 from pleura_coordinator.training.plain_sum import PlainSum
 from pleura_coordinator.training.rounds import Rounds
+from pleura_coordinator.training.scoring import score
 from pleura_coordinator.training.secure_sum import SecureSum
 from pleura_coordinator.training.site_selection import SiteSelection
+from pleura_coordinator.training.verdict import judge
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import PrivateKey
@@ -28,21 +31,24 @@ def complete_run(run: ActiveRun, signer: PrivateKey) -> None:
         with closing(SiteSelection(run)) as selection:
             if run.state.phase == "waiting":
                 selection.gather()
+            if not run.state.planned:
+                settle_plan(run)
             _train(run, selection)
     except RunEnded as early:
         ending = early
     except BadSum as error:
         ending = RunEnded("failed", f"In round {run.state.rounds_done + 1}, {error}.")
 
+    notes: tuple[str, ...] = ()
     try:
-        _write_model(run, signer)
+        notes = _write_model(run, signer)
     except RunEnded as damage:
         ending = damage
     deadline = time.monotonic() + _DELIVERY_SECONDS
     while run.delivery.advance() and time.monotonic() < deadline:
         run.sites.grid.wait(0.1)
     with run.editing() as state:
-        state.phase, state.note, state.stalled = ending.phase, ending.note, False
+        state.phase, state.note, state.stalled = ending.phase, "\n".join([ending.note, *notes]).strip(), False
 
 
 def _train(run: ActiveRun, selection: SiteSelection) -> None:
@@ -58,13 +64,21 @@ def _train(run: ActiveRun, selection: SiteSelection) -> None:
             state.finish_round(sites, time.monotonic() - began)
         run.folder.keep_only_checkpoint(number)
         log.info("Round %d of %d is done, with %d sites.", number, planned, len(sites))
+    if not run.folder.result.exists():
+        score(run, aggregator)
 
 
-def _write_model(run: ActiveRun, signer: PrivateKey) -> None:
-    """A run that was cut short has one too, for its budget is spent."""
-    if run.state.rounds_done and not run.folder.result.exists():
-        model = _restored(run).model(run.state)
-        write_atomically(run.folder.result, model.to_bytes(signer), private=True)
+def _write_model(run: ActiveRun, signer: PrivateKey) -> tuple[str, ...]:
+    """A run that was cut short has one too, for its budget is spent. Returns what the operator should know of it."""
+    if not run.state.rounds_done:
+        return ()
+    aggregator = _restored(run)
+    verdict = judge(run.state, aggregator.start.card.structures)
+    with run.editing() as state:
+        state.gains = verdict.gains
+    if not run.folder.result.exists():
+        write_atomically(run.folder.result, aggregator.model(run.state, verdict).to_bytes(signer), private=True)
+    return verdict.notes
 
 
 def _restored(run: ActiveRun) -> Aggregator:

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from pleura_coordinator.state.runs import reasons
-from pleura_coordinator.training.active_run import DEADLINE_SECONDS, WRONG_QUESTION, ActiveRun, reason
-from pleura_coordinator.training.aggregation import Aggregator
+from pleura_coordinator.training.active_run import DEADLINE_SECONDS, WRONG_QUESTION, ActiveRun, reason, retry_seconds
+from pleura_coordinator.training.aggregation import Aggregator, trains_kernels
 from pleura_coordinator.training.site_selection import SiteSelection
 from pleura_coordinator.transport.messaging import Exchange
 from pleura_shared.model import weights
@@ -15,7 +16,6 @@ from pleura_shared.protocol.messages import PaddedUpdate, Peers, Reply, Round, S
 
 TRANSLATING_EVERY = 3  # the translator triples a round's cost, and needs fewer steps than the segmenter
 _MIN_REST_SECONDS = 60  # for which a site that refused is not asked, unless the quorum needs it
-_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
 Wanted = TypeVar("Wanted", Update, PaddedUpdate)
 
 
@@ -54,6 +54,7 @@ class Rounds:
             sites=self._aggregator.sites,
             structures=self._aggregator.structures,
             translating=self._run.state.translator and number % TRANSLATING_EVERY == 1,
+            kernels=trains_kernels(self._run.state.plan, self._run.state.noised_patients.values()),
             weights=weights.encode(self._aggregator.weights),
             peers=peers,
         )
@@ -65,7 +66,7 @@ class Rounds:
         run, began = self._run, time.monotonic()
         steps: dict[str, Wanted] = {}
         faults: dict[str, str] = {}
-        with closing(Exchange(run.sites, lambda site: asked.with_history(run.history(site)))) as exchange:
+        with closing(Exchange(run.sites, partial(self._addressed, asked))) as exchange:
             while True:
                 run.tick()
                 at_work = exchange.advance(sites)
@@ -89,6 +90,13 @@ class Rounds:
             state.faults = {site: why for site, why in state.faults.items() if site not in steps} | faults
         return steps
 
+    def _addressed(self, asked: Round, site: str) -> Round:
+        """A site that has not answered yet, or whose last answer was a fault, may lack the teacher."""
+        run = self._run
+        if site not in run.state.rounds_by_site or site in run.state.faults:
+            asked = asked.model_copy(update={"teacher": run.teacher})
+        return asked.with_history(run.history(site))
+
     def _record_spending(self, site: str, reply: Reply, asked: Round) -> None:
         """Even a bad step shows that the site has spent the run's ε."""
         if isinstance(reply, Step) and reply.run == asked.plan.run and site not in self._run.state.noised_patients:
@@ -100,11 +108,6 @@ class Rounds:
         why = {site: "it is offline" if site in members else "it was revoked" for site in missing}
         why |= {site: state.faults[site] for site in missing & online & state.faults.keys()}
         self._run.stall(reasons(f"Round {number} is waiting for a quorum of {state.quorum}.", why))
-
-
-def retry_seconds(waited: float) -> float:
-    """The longer the wait has been, the less often a site that refused is asked again."""
-    return min(_MAX_RETRY_SECONDS, max(_MIN_RETRY_SECONDS, waited / 4))
 
 
 def _step_in(reply: Reply, asked: Round, kind: type[Wanted]) -> Wanted:

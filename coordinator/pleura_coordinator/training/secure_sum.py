@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pleura_coordinator.state.runs import PaddedSum
-from pleura_coordinator.training.active_run import GRACE_SECONDS, ActiveRun, RunEnded
-from pleura_coordinator.training.rounds import Rounds, retry_seconds
+from pleura_coordinator.training.active_run import GRACE_SECONDS, ActiveRun, RunEnded, retry_seconds
+from pleura_coordinator.training.rounds import Rounds
 from pleura_coordinator.transport.messaging import Exchange
 from pleura_shared.errors import PleuraError
 from pleura_shared.protocol.messages import NONCE_BYTES, KeyRequest, PaddedUpdate, PadKeys, Round, SeedRequest, Seeds

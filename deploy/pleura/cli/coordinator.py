@@ -1,5 +1,6 @@
 """`pleura coordinator ...`"""
 
+import re
 from contextlib import suppress
 from typing import Annotated
 
@@ -20,7 +21,7 @@ from pleura.cli.options import (
     show_json,
 )
 from pleura.process import reuse_freed_memory
-from pleura_shared.protocol.messages import ROUNDS
+from pleura_shared.errors import PleuraError
 
 app = group(
     "Run a federation. The coordinator never sees a film.",
@@ -58,15 +59,38 @@ def invite(site: Site, home: Home = HOME) -> None:
     show([invite(home, site)])
 
 
+@app.command(epilog=examples("coordinator plan --patients 250,400,1200 --epsilon 1"))
+def plan(
+    patients: Annotated[str, typer.Option(metavar="N,N,...", help="Each site's rough number of patients.")],
+    epsilon: Epsilon = 1.0,
+    rounds: Rounds = None,
+) -> None:
+    """Say what a run would do, how long it would take, and what such runs have gained. Nothing is spent."""
+    from pleura_coordinator.admin.planning import choose_settings
+
+    show(choose_settings(_sizes(patients), epsilon, rounds).in_words())
+
+
+def _sizes(patients: str) -> list[int]:
+    counts = re.split(r"\s*[,;\s]\s*", patients.strip(" ,;"))
+    if not all(re.fullmatch(r"[1-9][0-9]{0,7}", count) for count in counts):
+        raise PleuraError("--patients takes a whole number for each site, with no thousands mark, as in 250,400,1200.")
+    return [int(count) for count in counts]
+
+
 @app.command(epilog=examples("coordinator run --out federated.safetensors --epsilon 1 --min-sites 3"))
 def run(
     out: ModelOut,
-    rounds: Rounds = ROUNDS,
+    rounds: Rounds = None,
     epsilon: Epsilon = 1.0,
     min_sites: Annotated[int, typer.Option(min=1, help="How many sites each round needs.")] = 2,
     model: ModelIn = None,
     translator: Translator = True,
     secure_aggregation: Annotated[bool, typer.Option(help="Show only the sum, if three or more accept.")] = True,
+    patients: Annotated[
+        str | None, typer.Option(metavar="N,N,...", help="The sites' rough sizes. Default: their noised counts.")
+    ] = None,
+    anyway: Annotated[bool, typer.Option("--anyway", help="Train even if it can teach next to nothing.")] = False,
     home: Home = HOME,
 ) -> None:
     """Train a model with the sites that accept the plan."""
@@ -82,8 +106,10 @@ def run(
         start=model,
         translator=translator,
         secure_aggregation=secure_aggregation,
+        patients=_sizes(patients) if patients else (),
+        anyway=anyway,
     )
-    show([f"Wrote {out}.", *read_card(out).privacy_statement()])
+    show([f"Wrote {out}.", *read_card(out).last_run_in_words()])
 
 
 @app.command(epilog=examples("coordinator status --json"))

@@ -122,6 +122,9 @@ def adapt(
 def evaluate(
     labelled: Annotated[list[Path], typer.Argument(metavar="LABELLED", help="Several are pooled, in episodes.")],
     model: ModelIn = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A model to compare with, film by film; or 'bundled'.")
+    ] = None,
     as_json: Json = False,
     episodes: Annotated[
         int | None, typer.Option(min=1, max=20_000, help="Score TVGTANet alone, by its paper's protocol.")
@@ -136,7 +139,7 @@ def evaluate(
     if episodes or preset == "paper":
         from pleura_node.evaluation.episodes import episodes_in_words, run_episodes
 
-        if model or preset == "default":
+        if model or baseline or preset == "default":
             raise PleuraError("Episodes run TVGTANet alone, as --preset paper does, so they take no model.")
         scores = run_episodes(labelled, episodes or 100, shots, seed, _by_structure(prompt))
         show_json(scores) if as_json else show(episodes_in_words(scores))
@@ -144,8 +147,9 @@ def evaluate(
         raise PleuraError("Give one labelled folder, or --episodes N to pool several.")
     else:
         from pleura_node.evaluation.evaluate import evaluate, scores_in_words
+        from pleura_shared.model.card import STARTING_WEIGHTS
 
-        scores = evaluate(labelled[0], model)
+        scores = evaluate(labelled[0], model, STARTING_WEIGHTS if baseline == Path("bundled") else baseline)
         show_json(scores) if as_json else show(scores_in_words(scores))
 
 

@@ -10,6 +10,7 @@ import typer
 from pleura.cli.options import (
     Epsilon,
     Json,
+    KeepNames,
     ModelIn,
     ModelOut,
     OneFilm,
@@ -22,7 +23,6 @@ from pleura.cli.options import (
 )
 from pleura.process import reuse_freed_memory
 from pleura_shared.errors import PleuraError
-from pleura_shared.protocol.messages import ROUNDS
 
 app = typer.Typer()
 
@@ -40,11 +40,12 @@ def simulate(
     folders: Annotated[list[Path], typer.Argument(metavar="LABELLED...", help="Folder names are site names.")],
     out: ModelOut,
     epsilon: Epsilon = 1.0,
-    rounds: Rounds = ROUNDS,
+    rounds: Rounds = None,
     model: ModelIn = None,
     translator: Translator = True,
     schedule: Annotated[bool, typer.Option(help="Hold each reply until its slot ends, as a real site does.")] = False,
     one_film_per_patient: OneFilm = False,
+    keep_names: KeepNames = False,
 ) -> None:
     """Run a real federation on this machine.
 
@@ -62,8 +63,9 @@ def simulate(
         translator=translator,
         schedule=schedule,
         one_film_per_patient=one_film_per_patient,
+        keep_names=keep_names,
     )
-    show([f"Wrote {out}.", *read_card(out).privacy_statement()])
+    show([f"Wrote {out}.", *read_card(out).last_run_in_words()])
 
 
 @app.command(epilog=examples("inspect federated.safetensors"))
@@ -128,7 +130,7 @@ def audit(
 ) -> None:
     """Test the privacy claim.
 
-    It attacks the real training step on phantoms, and compares what leaks with the claimed ε.
+    It attacks the real training step, gains and census, and compares what leaks with the claimed ε.
     """
     from pleura_node.privacy.audit import audit
 

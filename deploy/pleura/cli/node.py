@@ -1,5 +1,6 @@
 """`pleura node ...`"""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from pleura.cli.options import Home, Json, Labelled, OneFilm, examples, group, show, show_json
+from pleura.cli.options import Home, Json, KeepNames, Labelled, OneFilm, examples, group, show, show_json
 from pleura.lifeline import skips_reply_timing
 from pleura.process import reuse_freed_memory
 from pleura_shared.errors import PleuraError
@@ -35,7 +36,7 @@ def _names(structures: str | None) -> list[str] | None:
 @app.command(epilog=examples("node join --site north --data /data/chests --invite TOKEN"))
 def join(
     site: Annotated[str, typer.Option(metavar="NAME", help="The name that the invite was made for.")],
-    data: Annotated[Path, typer.Option(metavar="LABELLED", help="The site's labelled folder.")],
+    data: Annotated[Path, typer.Option(metavar="LABELLED", help="The site's labelled folder, or a bare export.")],
     invite: Annotated[
         str | None, typer.Option(metavar="TOKEN", envvar="PLEURA_INVITE", help="Needed the first time only.")
     ] = None,
@@ -43,10 +44,18 @@ def join(
     cap: Cap = None,
     structures: Structures = None,
     one_film_per_patient: OneFilm = False,
+    keep_names: KeepNames = False,
+    require_secure_aggregation: Annotated[
+        bool, typer.Option("--require-secure-aggregation", help="Refuse a run without it.")
+    ] = False,
+    require_approval: Annotated[
+        bool, typer.Option("--require-approval", help="Hold each plan until `node approve`.")
+    ] = False,
     home: Home = HOME,
 ) -> None:
     """Connect to the coordinator and train when asked, until stopped."""
     from pleura_node.federation.join import join
+    from pleura_node.privacy.events import Required
 
     reuse_freed_memory()
     with suppress(KeyboardInterrupt):
@@ -59,29 +68,48 @@ def join(
             cap=cap,
             structures=_names(structures),
             one_film_per_patient=one_film_per_patient,
+            keep_names=keep_names,
+            required=Required(secure_aggregation=require_secure_aggregation, approval=require_approval),
             skip_reply_timing=skips_reply_timing(),
         )
 
 
 @app.command(epilog=examples("node check /data/chests"))
 def check(
-    labelled: Labelled, structures: Structures = None, one_film_per_patient: OneFilm = False, home: Home = HOME
+    labelled: Labelled,
+    structures: Structures = None,
+    one_film_per_patient: OneFilm = False,
+    keep_names: KeepNames = False,
+    home: Home = HOME,
 ) -> None:
     """Say what would be trained on, and what is wrong. Nothing is sent or kept."""
     from pleura_node.federation.site_films import read_site
 
     with TemporaryDirectory(prefix="pleura-", dir=home if home.is_dir() else None) as cache:
-        films = read_site(labelled, Path(cache), _names(structures), one_film_per_patient=one_film_per_patient)
+        films = read_site(
+            labelled, Path(cache), _names(structures), one_film_per_patient=one_film_per_patient, keep_names=keep_names
+        )
     show(films.report)
     if films.errors:
         raise PleuraError("\n".join(films.errors))
 
 
-@app.command(epilog=examples("node status"))
-def status(as_json: Json = False, home: Home = HOME) -> None:
-    """Show the privacy budget: what each run spent, and what is left."""
+@app.command(epilog=examples("node status", "node status --statement statement.html"))
+def status(
+    as_json: Json = False,
+    home: Home = HOME,
+    statement: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write one page for an ethics board.")
+    ] = None,
+) -> None:
+    """Show what each run spent and gained, and what is left of the budget."""
     from pleura_node.federation.admin import status, status_in_words
 
+    if statement:
+        from pleura_node.federation.statement import write_statement
+
+        write_statement(home, statement)
+        typer.echo(f"Wrote {statement}.", err=True)
     figures = status(home)
     show_json(figures) if as_json else show(status_in_words(figures))
 
@@ -89,7 +117,8 @@ def status(as_json: Json = False, home: Home = HOME) -> None:
 @app.command(epilog=examples("node log --json"))
 def log(as_json: Json = False, home: Home = HOME) -> None:
     """List all that has left the site, and each decision of its operator."""
-    from pleura_node.federation.admin import event_in_words, verified_log
+    from pleura_node.federation.admin import verified_log
+    from pleura_node.federation.log_words import event_in_words
 
     tx = verified_log(home)
     if as_json:
@@ -116,6 +145,43 @@ def budget(budget: Budget = None, cap: Cap = None, home: Home = HOME) -> None:
     if budget is not None or cap is not None:
         set_limits(home, budget, cap)
     status(False, home)
+
+
+@app.command(epilog=examples("node require --secure-aggregation --approval"))
+def require(
+    secure_aggregation: Annotated[bool | None, typer.Option(help="Refuse a run without it.")] = None,
+    approval: Annotated[bool | None, typer.Option(help="Hold each plan until `node approve`.")] = None,
+    home: Home = HOME,
+) -> None:
+    """Set the site's conditions for a new run. The change is logged."""
+    from pleura_node.federation.admin import require
+
+    require(home, secure_aggregation=secure_aggregation, approval=approval)
+    status(False, home)
+
+
+@app.command(epilog=examples("node approve 3f9c1e7a5b2d4c60"))
+def approve(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="`node status` names it.")], home: Home = HOME
+) -> None:
+    """Show a plan's cost and peers, and approve it. At a terminal it asks first."""
+    from pleura_node.federation.admin import approve, plan_in_words
+
+    run = run.strip().lower()
+    show(plan_in_words(home, run))
+    if sys.stdin.isatty() and not typer.confirm("Approve it?"):
+        raise PleuraError("It is not approved.")
+    approve(home, run)
+    show(["Approved."])
+
+
+@app.command(epilog=examples("node declare lungs,heart"))
+def declare(structures: Annotated[str, typer.Argument(metavar="A,B", help="Or 'none'.")], home: Home = HOME) -> None:
+    """Change what the site says that it labels, from the next run on. The node must be stopped."""
+    from pleura_node.federation.admin import declare
+
+    declare(home, _names(structures) or [])
+    show(["Declared. Start the node again, and it reads those labels."])
 
 
 @app.command(epilog=examples("node pause"))

@@ -24,10 +24,13 @@ Structures = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Epsilon = Annotated[float, typer.Option(help="The run's privacy cost to each patient, at δ = 1e-5.")]
-Rounds = Annotated[int, typer.Option(help="Each is one step of DP-SGD at every site.")]
+Rounds = Annotated[int | None, typer.Option(help="Steps of DP-SGD at every site. Default: chosen from their sizes.")]
 Translator = Annotated[bool, typer.Option(help="Train the translator too. Without it a run is quicker.")]
 OneFilm = Annotated[
     bool, typer.Option("--one-film-per-patient", help="Declare that each film of an unknown patient is their only one.")
+]
+KeepNames = Annotated[
+    bool, typer.Option("--keep-names", help="Train on a folder of masks even if they plainly are another structure's.")
 ]
 Prompts = Annotated[
     list[str] | None, typer.Option("--prompt", metavar="STRUCTURE=TEXT", help="Words for CLIP. May be repeated.")

@@ -9,7 +9,7 @@ from pleura_node.datasets.film_index import FilmIndex
 from pleura_node.datasets.grid import Grid
 from pleura_node.datasets.labelled_film import LabelledFilm
 from pleura_node.datasets.masks import MaskFile, mask_id
-from pleura_node.datasets.names import structure_name, structures_named
+from pleura_node.datasets.names import part_named, structure_name, structures_named
 from pleura_node.datasets.parts import join_parts
 from pleura_node.datasets.patients import PatientFiles
 from pleura_node.datasets.seg import Identity, SegFile, identify, read_segs
@@ -33,7 +33,15 @@ class LabelledFolder:
     No patient's files can change it, so it may leave the site. `labelled_structures` may not.
     """
 
-    def __init__(self, root: Path, structures: Iterable[str] | None = None, *, also: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        root: Path,
+        structures: Iterable[str] | None = None,
+        *,
+        also: Iterable[str] = (),
+        may_be_bare: bool = False,
+    ) -> None:
+        """A bare folder is an export as it came, with films at any depth and no mask folder."""
         if not root.is_dir():
             raise PleuraError(f"{root} is not a folder.")
         self.root = root
@@ -49,10 +57,13 @@ class LabelledFolder:
         children = [child for child in sorted(root.iterdir()) if not self._passes_over(child, at_the_top=True)]
         folders = {fold(child.name): child for child in children if child.is_dir()}
         images = folders.get("images") or folders.get(fold(nnunet.IMAGES))
+        self.is_bare = may_be_bare and images is None and not any(map(part_named, folders))
+        if self.is_bare:
+            images, children, folders = root, [], {}
         if images is None:
             masks = " or ".join(f"{name}/" for name in DEFAULT)
             raise PleuraError(f"{root} has no images/ folder. Put the films there, and masks in {masks}.")
-        self._legend = None if "images" in folders else nnunet.Legend(root / nnunet.DESCRIPTION)
+        self._legend = None if "images" in folders or self.is_bare else nnunet.Legend(root / nnunet.DESCRIPTION)
 
         if structures is not None:
             declared = set(map(structure_name, structures))

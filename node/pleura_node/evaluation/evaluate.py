@@ -39,8 +39,13 @@ class _Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def evaluate(labelled: Path | Iterable[Pair], model: Path | None = None) -> dict[str, Any]:
-    """Jaccard and Dice run from 0 to 100. A labelled film that gets no mask is a miss, and scores 0."""
+def evaluate(
+    labelled: Path | Iterable[Pair], model: Path | None = None, baseline: Path | None = None
+) -> dict[str, Any]:
+    """Jaccard and Dice run from 0 to 100. A labelled film that gets no mask is a miss, and scores 0.
+
+    With a `baseline` model, each structure also has its gain over that one on the same films.
+    """
     drawn = read_card(model or STARTING_WEIGHTS).structures
     folder = LabelledFolder(labelled, drawn) if isinstance(labelled, Path) else LabelledPairs(labelled)
     ambiguous = folder.problems if isinstance(folder, LabelledFolder) else []
@@ -48,12 +53,11 @@ def evaluate(labelled: Path | Iterable[Pair], model: Path | None = None) -> dict
     if not structures:
         missing = f"There are no masks for the model's structures: {', '.join(drawn)}."
         raise PleuraError("\n".join([missing, *folder.notes(), *ambiguous]))
-    predictor = Predictor.load(model, structures)
-    work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
-    outcomes = list(track(work, "Evaluating", len(folder.images)))
+    earlier = _outcomes(folder, baseline, structures, "Evaluating the baseline") if baseline else None
+    outcomes = _outcomes(folder, model, structures, "Evaluating")
     return {
         "films": len(outcomes),
-        "structures": {name: _summarise(name, outcomes) for name in structures},
+        "structures": {name: _summarise(name, outcomes) | _compared(name, outcomes, earlier) for name in structures},
         "ctr_error": _mean([outcome.ctr_error for outcome in outcomes if outcome.ctr_error is not None]),
         "problems": [*ambiguous, *(problem for outcome in outcomes for problem in outcome.problems)],
         "automatic_segs": folder.automatic_segs if isinstance(folder, LabelledFolder) else 0,
@@ -74,11 +78,23 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
     for name, one in scores["structures"].items():
         yield f"{name}: {one['films']} films, {one['misses']} missed"
         yield f"  Jaccard {figure(one['jaccard'])}, Dice {figure(one['dice'])}, HD95 {figure(one['hd95_px'])} px"
+        if one.get("by_film"):
+            yield f"  Baseline's Jaccard {figure(one['baseline'])}, paired difference {figure(one['difference'], 2)}"
+            yield "  Baseline   Model  Difference  Film"
+            for row in one["by_film"]:
+                yield f"  {row['baseline']:8.1f}{row['jaccard']:8.1f}{row['difference']:+12.1f}  {row['id']}"
         yield "  Worst: " + ", ".join(f"{film['id']} ({film['jaccard']:.1f})" for film in one["worst"])
     if scores["ctr_error"]:
         yield f"Absolute error of the cardiothoracic ratio: {figure(scores['ctr_error'], 3)}"
     yield from listing("Problems", scores["problems"])
     yield from scores["notes"]
+
+
+def _outcomes(folder: Labelled, model: Path | None, structures: list[str], label: str) -> list[_Outcome]:
+    drawn = [name for name in structures if name in read_card(model or STARTING_WEIGHTS).structures]
+    predictor = Predictor.load(model, drawn or None)
+    work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
+    return list(track(work, label, len(folder.images)))
 
 
 def _score_film(folder: Labelled, predictor: Predictor, image_id: str) -> _Outcome:
@@ -123,6 +139,22 @@ def _summarise(structure: str, outcomes: list[_Outcome]) -> dict[str, Any]:
         "misses": sum(scores is _MISS for scores in scored.values()),
         **{name: _mean(measures[name]) for name in ("jaccard", "dice", "hd95_px")},
         "worst": [{"id": image_id, "jaccard": scored[image_id]["jaccard"]} for image_id in worst],
+    }
+
+
+def _compared(structure: str, outcomes: list[_Outcome], earlier: list[_Outcome] | None) -> dict[str, Any]:
+    """Film by film, which cancels how hard each is. A baseline that lacks the structure scores 0."""
+    if earlier is None:
+        return {}
+    rows: list[dict[str, Any]] = []
+    for outcome, before in zip(outcomes, earlier, strict=True):
+        if structure in outcome.scores:
+            now, then = outcome.scores[structure]["jaccard"], before.scores.get(structure, _MISS)["jaccard"]
+            rows.append({"id": outcome.id, "jaccard": now, "baseline": then, "difference": now - then})
+    return {
+        "baseline": _mean([row["baseline"] for row in rows]),
+        "difference": _mean([row["difference"] for row in rows]),
+        "by_film": rows,
     }
 
 

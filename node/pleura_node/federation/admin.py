@@ -1,28 +1,28 @@
 """What a site's operator and privacy officer can see and decide."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pleura_node.federation.home import NodeHome
+from pleura_node.federation.log_words import conditions_in_words
 from pleura_node.privacy.events import (
-    Charged,
-    Enrolled,
-    Event,
-    Limits,
-    Opened,
+    Account,
+    Approved,
+    Declared,
     Recovered,
+    Required,
     Run,
-    Sampled,
-    Sent,
     State,
     Switched,
-    Trained,
 )
 from pleura_node.privacy.ledger import UNWITNESSED, Transaction
 from pleura_shared.errors import PleuraError
-from pleura_shared.protocol.messages import DELTA, SMALL_DELTA, Charge
+from pleura_shared.locks import exclusively
+from pleura_shared.model.card import read_card
+from pleura_shared.protocol.messages import DELTA, SMALL_DELTA, STEPS, Charge
+from pleura_shared.records import check_name, fold
 
 _SHOWN_PRECISION = 0.001  # status prints ε to three decimals
 
@@ -36,12 +36,14 @@ def status(home: Path) -> dict[str, Any]:
             "run": name,
             "started": run.started.isoformat(timespec="seconds"),
             "epsilon": run.epsilon,
-            "delta": DELTA,
+            "delta": run.delta,
             "epsilon_at_small_delta": _epsilon_at_small_delta(run),
             "rounds_sent": len(run.sent),
             "rounds_planned": run.charge.plan.rounds if run.charge else None,
             "secure_aggregation": run.charge.secure_aggregation if run.charge else None,
             "model": str(node.model_file(name)) if node.model_file(name).exists() else None,
+            "counted_only": bool(run.census and not run.charge),
+            "gains": _gains(node, name, account.opened.site),
         }
         for name, run in account.runs.items()
     ]
@@ -50,7 +52,11 @@ def status(home: Path) -> dict[str, Any]:
         "state": account.state,
         "coordinator": membership.coordinator.url if membership else None,
         "fingerprint": membership.coordinator.fingerprint if membership else None,
-        "structures": account.opened.structures,
+        "structures": account.structures,
+        "requires_secure_aggregation": account.required.secure_aggregation,
+        "requires_approval": account.required.approval,
+        "awaiting_approval": (waiting := _awaiting(account)),
+        "awaiting_plan": _terms(account, waiting) if waiting else [],
         "budget": account.limits.budget,
         "cap": account.limits.cap,
         "epsilon_spent": account.epsilon_spent,
@@ -61,6 +67,24 @@ def status(home: Path) -> dict[str, Any]:
         "witnessed": tx.witnessed,
         "runs": runs,
     }
+
+
+def _awaiting(account: Account) -> str | None:
+    """A coordinator has one run at a time, so only the latest plan can still be waiting."""
+    latest = next(reversed(account.asked), None)
+    return latest if account.required.approval and latest not in account.approved else None
+
+
+def _gains(node: NodeHome, run: str, site: str) -> list[dict[str, Any]]:
+    """What the run's model says of this site, beside the exact figure."""
+    if not (node.model_file(run).exists() and (local := node.local_gains(run))):
+        return []
+    rows = []
+    for gain in read_card(node.model_file(run)).gains:
+        if (gain.run, gain.site) == (run, site) and gain.structure in local.gains:
+            exact = dict(zip(STEPS, local.gains[gain.structure], strict=True)).get(gain.step, 0.0)
+            rows.append({"structure": gain.structure, "exact": exact, "noised": gain.gain, "margin": gain.margin})
+    return rows
 
 
 def _epsilon_at_small_delta(run: Run) -> float | None:
@@ -77,6 +101,13 @@ def _epsilon_at_small_delta(run: Run) -> float | None:
 def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
     state = {"active": "takes part in runs", "paused": "is paused", "left": "has left"}[figures["state"]]
     yield f"{figures['site']} {state}. It labels: {', '.join(figures['structures']) or 'nothing'}."
+    required = Required(
+        secure_aggregation=figures["requires_secure_aggregation"], approval=figures["requires_approval"]
+    )
+    yield f"It requires {conditions_in_words(required)}."
+    if figures["awaiting_approval"]:
+        yield from figures["awaiting_plan"]
+        yield f"It awaits `pleura node approve {figures['awaiting_approval']}`."
     if figures["coordinator"]:
         yield f"Its coordinator is {figures['coordinator']}, which signs models as {figures['fingerprint']}."
     yield (
@@ -88,9 +119,15 @@ def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
     for run in figures["runs"]:
         rounds = f"{run['rounds_sent']} of {run['rounds_planned']} rounds sent"
         detail = rounds if run["rounds_planned"] else "charged again after a restore"
+        detail = "stopped after counting the patients" if run["counted_only"] else detail
         yield f"  {run['started'][:10]}  run {run['run']}  ε = {run['epsilon']:.3f}, δ = {run['delta']:g}  {detail}"
         if run["epsilon_at_small_delta"] is not None:
             yield f"    That is also ε = {run['epsilon_at_small_delta']:.3f} at δ = {figures['small_delta']:g}."
+        for gain in run["gains"]:
+            yield (
+                f"    Its gain on {gain['structure']} here is exactly {gain['exact']:+.2f} Jaccard points. That figure "
+                f"never left; others see {gain['noised']:+.1f} ± {gain['margin']:.1f}."
+            )
         if run["model"]:
             yield f"    Its model is {run['model']}"
     if not figures["witnessed"]:
@@ -104,45 +141,55 @@ def verified_log(home: Path) -> Transaction:
     return tx
 
 
-def event_in_words(event: Event) -> str:
-    match event:
-        case Opened():
-            return f"Opened the ledger of {event.site}. {event_in_words(event.limits)}"
-        case Enrolled():
-            return f"Sent the site's name and public key to {event.coordinator}."
-        case Limits():
-            return f"The operator set the budget to ε = {event.budget:g}, and the cap on a run to {event.cap:g}."
-        case Switched():
-            return f"The operator set the site to {event.state}."
-        case Charged():
-            return f"Charged ε = {event.epsilon:.3f} for run {event.plan.run}; noised count {event.noised_patients}."
-        case Sent(kind="update"):
-            return f"Sent noised weights for round {event.number} of run {event.run} (SHA-256 {event.sha256})."
-        case Sampled():
-            return f"Drew the patients for round {event.number} of run {event.run}."
-        case Trained():
-            return f"Took the noised step of round {event.number} of run {event.run} (SHA-256 {event.sha256})."
-        case Sent(kind="masked"):
-            return f"Sent round {event.number} of run {event.run} for a secure sum (SHA-256 {event.sha256})."
-        case Sent(kind="keys"):
-            return f"Sent the keys of the pads shared with sites that left round {event.number} of run {event.run}."
-        case Sent(kind="seed"):
-            return f"Sent the seeds that open the secure sum of round {event.number} of run {event.run}."
-        case Sent(kind="receipt"):
-            return f"Received the signed model of run {event.run}, and said so."
-        case Sent(kind="acceptance"):
-            return f"Accepted run {event.run}, and sent the site's structures and a public key for secure aggregation."
-        case Sent():
-            return f"Refused an instruction: {event.code}."
-        case Recovered():
-            lost = sum(charge.epsilon for charge in event.charges)
-            return f"Closed all runs after a restore, and charged ε = {lost:.3f} on the word of the {event.source}."
-
-
 def set_limits(home: Path, budget: float | None, cap: float | None) -> None:
     """The only way to raise a limit."""
     with NodeHome(home).ledger().transaction() as tx:
         tx.add(tx.account.limits.changed(budget, cap))
+
+
+def declare(home: Path, structures: Sequence[str]) -> None:
+    node = NodeHome(home)
+    ledger, busy = node.ledger(), "Stop the node first: it reads the declared labels when it starts."
+    with exclusively(node.running_lock, busy), ledger.transaction() as tx:
+        tx.add(Declared(structures=tuple(sorted({check_name(fold(name), "structure") for name in structures}))))
+
+
+def require(home: Path, *, secure_aggregation: bool | None, approval: bool | None) -> None:
+    """None leaves a condition as it is."""
+    changes = {"secure_aggregation": secure_aggregation, "approval": approval}
+    with NodeHome(home).ledger().transaction() as tx:
+        changed = tx.account.required.model_copy(update={k: v for k, v in changes.items() if v is not None})
+        if changed != tx.account.required:
+            tx.add(changed)
+
+
+def plan_in_words(home: Path, run: str) -> list[str]:
+    """What an approval of this run would agree to."""
+    with NodeHome(home).ledger().transaction() as tx:
+        account = tx.account
+    if run not in account.asked:
+        waiting = f"The one that waits is {latest}." if (latest := _awaiting(account)) else "None is waiting."
+        raise PleuraError(f"No plan {run!r} has asked for this site's approval. {waiting}")
+    return _terms(account, run)
+
+
+def _terms(account: Account, run: str) -> list[str]:
+    offer, peers = account.asked[run], set(account.asked[run].invited) - {account.opened.site}
+    return [
+        f"Run {run} costs each patient up to ε = {offer.plan.epsilon:g} and δ = {DELTA:g}. "
+        f"The site has ε = {account.epsilon_left:.3f} left.",
+        f"The coordinator says that it also asks: {', '.join(sorted(peers)) or 'nobody'}.",
+        "The site's updates will leave only under secure aggregation."
+        if offer.secure_aggregation
+        else "It has no secure aggregation, so the coordinator will see this site's noised updates.",
+        f"It trains on all films, and on the labels of: {', '.join(account.structures) or 'nothing'}.",
+    ]
+
+
+def approve(home: Path, run: str) -> None:
+    with NodeHome(home).ledger().transaction() as tx:
+        if run in tx.account.asked.keys() - tx.account.approved:
+            tx.add(Approved(run=run))
 
 
 def switch(home: Path, state: State) -> None:

@@ -10,30 +10,25 @@ from contextlib import nullcontext
 
 from cryptography.exceptions import InvalidTag
 
-from pleura_node.federation.home import NodeHome
-from pleura_node.privacy.events import Account, Charged, Opened, Recovered, Sampled, Sent, Trained
+from pleura_node.federation.assignments import objective_of, scorer_of
+from pleura_node.federation.consent import Refuse, check_conditions, check_plan, needs_secure_aggregation
+from pleura_node.federation.home import LocalGains, NodeHome
+from pleura_node.privacy.events import Asked, Charged, Counted, Recovered, Sampled, Scored, Sent, Trained
+from pleura_node.privacy.gains import private_gains
 from pleura_node.privacy.ledger import Ledger, Transaction
-from pleura_node.privacy.mechanism import Patient, noised_count, private_step
+from pleura_node.privacy.mechanism import Patient, census, noised_count, private_step
 from pleura_node.privacy.reply_timing import Schedule
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
-from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
 from pleura_shared.identity import digest, own_key
 from pleura_shared.model import weights
-from pleura_shared.model.networks import CoDAFew
 from pleura_shared.protocol import messages, weighting, wire
 from pleura_shared.protocol.accounting import epsilon_of
-from pleura_shared.protocol.messages import SMALL_DELTA, Code, Plan, Reply, Round, Update
+from pleura_shared.protocol.messages import SMALL_DELTA, Code, Reply, Round, Update
 from pleura_shared.protocol.secure_aggregation import Pads
 
-_ROUNDING = 1e-6  # by which another processor's ε for the same plan may differ
 log = logging.getLogger(__name__)
-
-
-class _Refuse(Exception):
-    def __init__(self, code: Code) -> None:
-        self.code = code
 
 
 class Boundary:
@@ -57,7 +52,7 @@ class Boundary:
         """Raises only if the ledger fails, and then nothing is sent."""
         try:
             return self._answer(body)
-        except _Refuse as refusal:
+        except Refuse as refusal:
             code = refusal.code
         except PleuraError:
             raise
@@ -72,34 +67,63 @@ class Boundary:
         try:
             asked = wire.decode(messages.INSTRUCTION, body)
         except ValueError:
-            raise _Refuse(Code.MALFORMED) from None
+            raise Refuse(Code.MALFORMED) from None
         with self._ledger.transaction() as tx:
             if forgotten := tx.account.unknown(asked.history):
                 tx.add(Recovered(source="coordinator", charges=forgotten))
-            policy = tx.account.opened
-        pads = Pads(policy.site, self._key, asked.plan.run)
+            site = tx.account.opened.site
+        pads = Pads(site, self._key, asked.plan.run)
         match asked:
             case messages.Offer():
-                return self._offer(asked.plan, policy, pads)
+                return self._offer(asked, pads)
+            case messages.Census():
+                return self._census(asked.plan)
             case Round():
-                return self._round(asked, policy, pads)
+                return self._round(asked, pads)
             case messages.KeyRequest() | messages.SeedRequest():
                 return self._unpadding(asked, pads)
+            case messages.Scoring():
+                return self._scoring(asked)
             case messages.Delivery():
                 return self._delivery(asked)
 
-    def _offer(self, plan: Plan, policy: Opened, pads: Pads) -> bytes:
+    def _offer(self, asked: messages.Offer, pads: Pads) -> bytes:
         self._check_films()
-        acceptance = messages.Acceptance(run=plan.run, structures=policy.structures, exchange_key=pads.public_key)
+        plan, run = asked.plan, asked.plan.run
         with self._ledger.transaction() as tx:
-            _check(tx.account, plan)
+            check_plan(tx.account, plan)
+            if tx.account.required.approval and run not in tx.account.asked:
+                tx.add(Asked(offer=asked.with_history(())))
+                log.warning("A run of ε = %g awaits approval. See `pleura node approve %s`.", plan.epsilon, run)
+        with self._ledger.transaction() as tx:
+            check_plan(tx.account, plan)
+            check_conditions(tx.account, plan, secure=asked.secure_aggregation)
+            acceptance = messages.Acceptance(
+                run=run,
+                structures=tx.account.structures_in(run),
+                exchange_key=pads.public_key,
+                needs_secure_aggregation=needs_secure_aggregation(tx.account, run),
+            )
             return _record(tx, acceptance)
 
-    def _round(self, asked: Round, policy: Opened, pads: Pads) -> bytes:
+    def _census(self, plan: messages.Plan) -> bytes:
+        """A count is no update, so it has no sum to hide in."""
+        with self._ledger.transaction() as tx:
+            check_plan(tx.account, plan)
+            check_conditions(tx.account, plan, secure=True)
+            run = tx.account.runs.get(plan.run)
+            if not (counted := run and run.census):
+                if run or plan.census_epsilon < messages.MIN_CENSUS_EPSILON:
+                    raise Refuse(Code.OUTSIDE_PLAN)
+                count = census(len(self._patients), plan)
+                tx.add(counted := Counted(run=plan.run, epsilon=plan.census_epsilon, noised_patients=count))
+            return _record(tx, messages.Count(run=plan.run, noised_patients=counted.noised_patients))
+
+    def _round(self, asked: Round, pads: Pads) -> bytes:
         """Charge the run, take and store the round's one noised step, and release it, padded if the run is secure."""
         with self._ledger.transaction() as tx:
-            _check(tx.account, asked.plan)
-            objective = _objective(asked, policy, pads)
+            check_plan(tx.account, asked.plan)
+            objective = objective_of(asked, tx.account, self._home, pads)
             count = self._charge(tx, asked, objective).noised_patients
             stored = tx.account.runs[asked.plan.run].updates.get(asked.number)
             update = tx.kept_update(stored) if stored else None
@@ -109,7 +133,7 @@ class Boundary:
         reply = _padded(update, asked, objective, pads) if asked.peers else update
 
         with self._ledger.transaction() as tx:
-            _check(tx.account, asked.plan)  # the operator may have paused meanwhile
+            check_plan(tx.account, asked.plan)  # the operator may have paused meanwhile
             epsilon = tx.account.runs[asked.plan.run].epsilon
             log.info("Sending round %d of %d, in a run of ε = %.3f.", asked.number, asked.plan.rounds, epsilon)
             return _record(tx, reply)
@@ -119,8 +143,9 @@ class Boundary:
         plan = asked.plan
         if (run := tx.account.runs.get(plan.run)) and run.charge:
             if run.charge.secure_aggregation != bool(asked.peers):
-                raise _Refuse(Code.OUTSIDE_PLAN)
+                raise Refuse(Code.OUTSIDE_PLAN)
             return run.charge
+        check_conditions(tx.account, plan, secure=bool(asked.peers))
         self._check_films()
         objective.gradient(Example.phantom(0), seed=0)  # a machine that cannot train raises here, and pays nothing
         charge = Charged(
@@ -145,7 +170,7 @@ class Boundary:
                 tx.add(Sampled(run=run, number=number))
                 patients = self._patients
 
-        with self._schedule.slot(objective, asked.plan, count) if self._schedule else nullcontext():
+        with self._schedule.step_slot(objective, asked.plan, count) if self._schedule else nullcontext():
             private_step(objective, patients, asked.plan, count)
         trained = weights.made_sane(weights.flatten(objective.network.parameters()))
         update = Update(run=run, number=number, noised_patients=count, weights=weights.encode(trained))
@@ -156,59 +181,45 @@ class Boundary:
 
     def _unpadding(self, asked: messages.KeyRequest | messages.SeedRequest, pads: Pads) -> bytes:
         with self._ledger.transaction() as tx:
-            _check(tx.account, asked.plan)
+            check_plan(tx.account, asked.plan)
             try:
                 reply = _pad_secrets(asked, pads)
             except (InvalidTag, ValueError):
-                raise _Refuse(Code.MALFORMED) from None
+                raise Refuse(Code.MALFORMED) from None
             return _record(tx, reply)
+
+    def _scoring(self, asked: messages.Scoring) -> bytes:
+        """The patients are scored once in a run. Whatever is asked after that gets the same answer."""
+        plan = asked.plan
+        with self._ledger.transaction() as tx:
+            check_plan(tx.account, plan)
+            run = tx.account.runs.get(plan.run)
+            if run is None or run.charge is None or plan.gain_noise is None:
+                raise Refuse(Code.OUTSIDE_PLAN)
+            if run.scores:
+                return _record(tx, run.scores)
+            scorer, count = scorer_of(asked, tx.account, self._home), run.charge.noised_patients
+
+        self._check_films()
+        with self._schedule.scoring_slot(scorer, plan, count) if self._schedule else nullcontext():
+            sums, exact = private_gains(scorer, self._patients, plan.gain_noise)
+            self._home.keep_gains(plan.run, LocalGains(gains=exact))
+        with self._ledger.transaction() as tx:
+            tx.add(scored := Scored(scores=messages.Scores(run=plan.run, sums=sums)))
+        with self._ledger.transaction() as tx:
+            check_plan(tx.account, plan)
+            return _record(tx, scored.scores)
 
     def _delivery(self, asked: messages.Delivery) -> bytes:
         run = asked.plan.run
         with self._ledger.transaction() as tx:
             if run not in tx.account.runs or not self._home.accept_model(run, asked.model):
-                raise _Refuse(Code.MALFORMED)
+                raise Refuse(Code.MALFORMED)
             return _record(tx, messages.Receipt(run=run))
 
 
-def _check(account: Account, plan: Plan) -> None:
-    """Refuses a plan that the site has not paid for, and may not."""
-    if account.state != "active":
-        raise _Refuse(Code.PAUSED)
-    if run := account.runs.get(plan.run):
-        if run.closed or run.charge is None:
-            raise _Refuse(Code.RUN_CLOSED)
-        if run.charge.plan != plan:
-            raise _Refuse(Code.OUTSIDE_PLAN)
-        return
-    epsilon = epsilon_of(plan)
-    if not epsilon <= plan.epsilon * (1 + _ROUNDING):
-        raise _Refuse(Code.TOO_LITTLE_NOISE)
-    if epsilon > account.epsilon_left or not account.has_delta_left:
-        raise _Refuse(Code.OVER_BUDGET)
-    if epsilon > account.limits.cap:
-        raise _Refuse(Code.OVER_CAP)
-
-
-def _objective(asked: Round, policy: Opened, pads: Pads) -> Objective:
-    """Refuses a round that could not be carried through, before anything is spent on it."""
-    if not 1 <= asked.number <= asked.plan.rounds:
-        raise _Refuse(Code.OUTSIDE_PLAN)
-    network = CoDAFew(asked.dimensions, len(asked.structures), len(asked.sites))
-    try:
-        site = asked.sites.index(policy.site)
-        weights.assign(network.parameters(), weights.decode(asked.weights))
-        if asked.peers:
-            pads.check_peers(asked.peers)
-    except (ValueError, RuntimeError):
-        raise _Refuse(Code.MALFORMED) from None
-    # A mask is used only if the operator declared its structure; no film has one for the empty name.
-    structures = tuple(name if name in policy.structures else "" for name in asked.structures)
-    return Objective(network.to(best_device()), structures, site, translating=asked.translating)
-
-
 def _padded(update: Update, asked: Round, objective: Objective, pads: Pads) -> messages.PaddedUpdate:
-    trained = weighting.trained_by(objective.network, objective.site, asked.structures, objective.structures)
+    trained = weighting.trained_by(objective.network, objective.site, asked.structures, objective.declared)
     before, after = weights.decode(asked.weights), weights.decode(update.weights)
     term = weighting.contribution(before, after, update.noised_patients, trained)
     words, boxes = pads.pad(term.numpy(), asked)

@@ -22,6 +22,12 @@ class Membership(Stored):
     invite_sha256: str
 
 
+class LocalGains(Stored):
+    """The exact mean gain of each candidate, by structure. It is patient data, so it stays out of the log."""
+
+    gains: dict[str, tuple[float, ...]]
+
+
 @dataclass(frozen=True)
 class NodeHome:
     root: Path
@@ -43,6 +49,10 @@ class NodeHome:
         return self.root / "ledger.sqlite"
 
     @property
+    def running_lock(self) -> Path:
+        return self.root / "node.lock"
+
+    @property
     def cache(self) -> Path:
         return self.root / "cache"
 
@@ -55,6 +65,15 @@ class NodeHome:
 
     def model_file(self, run: str) -> Path:
         return self.root / "models" / f"{run}.safetensors"
+
+    def teacher_file(self, run: str) -> Path:
+        return self.root / "teacher" / f"{run}.safetensors"
+
+    def keep_gains(self, run: str, gains: LocalGains) -> None:
+        gains.store(private_folder(self.root / "gains") / f"{run}.json")
+
+    def local_gains(self, run: str) -> LocalGains | None:
+        return LocalGains.load_if_there(self.root / "gains" / f"{run}.json")
 
     def accept_model(self, run: str, content: bytes) -> bool:
         """Keeps a run's model, if the coordinator that this site enrolled with has signed it."""

@@ -13,7 +13,7 @@ from pleura_node.federation.enrolment import enrol
 from pleura_node.federation.flower import Link
 from pleura_node.federation.home import Membership, NodeHome
 from pleura_node.federation.site_films import SiteFilms, read_site
-from pleura_node.privacy.events import Enrolled, Limits
+from pleura_node.privacy.events import Enrolled, Limits, Required
 from pleura_node.privacy.ledger import Ledger
 from pleura_node.privacy.reply_timing import Schedule, restart_slot
 from pleura_shared.errors import PleuraError
@@ -35,9 +35,12 @@ def join(
     cap: float | None = None,
     structures: Sequence[str] | None = None,
     one_film_per_patient: bool = False,
+    keep_names: bool = False,
+    required: Required | None = None,
     skip_reply_timing: bool = False,
 ) -> None:
-    """`budget`, `cap` and `structures` are stored at the first join. Later joins can lower a limit, never raise it.
+    """`budget`, `cap` and `structures` are stored at the first join. Later joins can lower a limit, never raise it,
+    and can add to what is `required`.
 
     `skip_reply_timing` is for a simulation, and is ignored unless the coordinator is on loopback.
     """
@@ -45,13 +48,20 @@ def join(
     invite, coordinator = _coordinator_to_join(node, check_name(site, "site"), token)
     first_limits = Limits().changed(budget, cap)
     is_timed = not (skip_reply_timing and coordinator.host == "127.0.0.1")
-    with exclusively(private_folder(home) / "node.lock", f"Another node is already running from {home}."):
+    private_folder(home)
+    with exclusively(node.running_lock, f"Another node is already running from {home}."):
         if node.has_joined:
             structures = keep_policy(node.ledger(), site, structures, budget, cap)
 
         # Before any contact, so that the coordinator cannot time how long the films take to read.
         with restart_slot() if is_timed and node.has_joined else nullcontext():
-            films = read_site(data, node.cache, structures, one_film_per_patient=one_film_per_patient)
+            films = read_site(
+                data,
+                node.cache,
+                structures,
+                one_film_per_patient=one_film_per_patient,
+                keep_names=keep_names or node.has_joined,
+            )
             say("\n".join(films.report))
             if films.errors:
                 raise PleuraError("\n".join(films.errors))
@@ -62,6 +72,8 @@ def join(
         if invite:
             _enrol(node, invite, films.declared, first_limits)
         ledger = node.ledger()
+        if required:
+            _tighten(ledger, required)
         torch.set_num_threads(1)  # patients run side by side instead, which is faster for so small a network
         schedule = Schedule() if is_timed else None
         boundary = Boundary(node, ledger, films.cohort.patients(), schedule, node.check_cache)
@@ -88,16 +100,16 @@ def _coordinator_to_join(node: NodeHome, site: str, token: str | None) -> tuple[
 def keep_policy(
     ledger: Ledger, site: str, structures: Sequence[str] | None, budget: float | None, cap: float | None
 ) -> tuple[str, ...]:
-    """Lowers the limits if asked to, and returns the structures that the site first declared."""
+    """Lowers the limits if asked to, and returns the structures that the site has declared."""
     ledger.verify()
     with ledger.transaction() as tx:
-        opened, stored = tx.account.opened, tx.account.limits
+        opened, stored, declared = tx.account.opened, tx.account.limits, tx.account.structures
         if opened.site != site:
             raise PleuraError(f"This home belongs to the site {opened.site!r}. Another site needs its own --home.")
         if tx.account.state == "left":
             raise PleuraError("This site has left the federation. To come back, run `pleura node resume` first.")
-        if structures is not None and set(map(structure_name, structures)) != set(opened.structures):
-            say(f"This site keeps the structures that it first declared: {', '.join(opened.structures) or 'none'}.")
+        if structures is not None and set(map(structure_name, structures)) != set(declared):
+            say(f"This site still declares: {', '.join(declared) or 'none'}. See `pleura node declare`.")
         asked = stored.changed(budget, cap)
         lowered = Limits(budget=min(asked.budget, stored.budget), cap=min(asked.cap, stored.cap))
         if lowered != stored:
@@ -106,7 +118,18 @@ def keep_policy(
             say(
                 f"The budget stays at ε = {lowered.budget:g}, and the cap at {lowered.cap:g}: see `pleura node budget`."
             )
-    return opened.structures
+    return declared
+
+
+def _tighten(ledger: Ledger, asked: Required) -> None:
+    with ledger.transaction() as tx:
+        stored = tx.account.required
+        both = Required(
+            secure_aggregation=asked.secure_aggregation or stored.secure_aggregation,
+            approval=asked.approval or stored.approval,
+        )
+        if both != stored:
+            tx.add(both)
 
 
 def _check_spelling(films: SiteFilms, data: Path) -> None:

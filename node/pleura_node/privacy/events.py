@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pleura_shared.protocol.messages import ALIASED, DELTA, Charge, Code, Plan, Structures
+from pleura_shared.protocol.messages import ALIASED, DELTA, Charge, Code, Offer, Plan, Scores, Structures
 from pleura_shared.records import Name, Record, RunId
 
 DEFAULT_BUDGET, DEFAULT_CAP = 4.0, 2.0
 MIN_LIFETIME_RUNS = 10  # each costs δ, however small its ε
 _BUDGET_A_RUN = DEFAULT_BUDGET / MIN_LIFETIME_RUNS
+ROUNDING = 1e-6  # by which another processor's ε for the same plan may differ
 State = Literal["active", "paused", "left"]
 
 
@@ -50,8 +51,46 @@ class Switched(Record):
     state: State
 
 
+class Declared(Record):
+    """The operator changed what the site says that it labels. A run that has begun keeps the earlier list."""
+
+    event: Literal["declared"] = "declared"
+    structures: Structures
+
+
+class Required(Record):
+    """The operator's conditions for any new run."""
+
+    event: Literal["required"] = "required"
+    secure_aggregation: bool = False
+    approval: bool = False
+
+
+class Asked(Record):
+    """A plan came that needs the operator's approval."""
+
+    event: Literal["asked"] = "asked"
+    offer: Offer
+
+
+class Approved(Record):
+    """The operator agreed to the ε of a plan that was asked for."""
+
+    event: Literal["approved"] = "approved"
+    run: RunId
+
+
+class Counted(Record):
+    """A run's census. Its ε is all that the run costs unless it goes on to train."""
+
+    event: Literal["counted"] = "counted"
+    run: RunId
+    epsilon: float
+    noised_patients: int
+
+
 class Charged(Record):
-    """A run's whole ε, taken before its first step."""
+    """A run's whole ε, that of its census included, taken before its first step."""
 
     model_config = ALIASED
 
@@ -80,9 +119,16 @@ class Trained(Record):
     sha256: str
 
 
+class Scored(Record):
+    """The run's one noised release of the site's gains."""
+
+    event: Literal["scored"] = "scored"
+    scores: Scores
+
+
 class Sent(Record):
     event: Literal["sent"] = "sent"
-    kind: Literal["acceptance", "refusal", "update", "masked", "keys", "seed", "receipt"]
+    kind: Literal["acceptance", "refusal", "count", "update", "masked", "keys", "seed", "scores", "receipt"]
     sha256: str
     size: int
     run: RunId | None = None
@@ -98,7 +144,8 @@ class Recovered(Record):
     charges: tuple[Charge, ...]
 
 
-Event = Opened | Enrolled | Limits | Switched | Charged | Sampled | Trained | Sent | Recovered
+Decision = Opened | Enrolled | Limits | Switched | Declared | Required | Approved
+Event = Decision | Asked | Counted | Charged | Sampled | Trained | Scored | Sent | Recovered
 
 
 class Entry(Record):
@@ -110,18 +157,29 @@ class Entry(Record):
 class Run:
     epsilon: float
     started: datetime
-    charge: Charged | None = None  # None if the run is known only through a recovery
+    census: Counted | None = None
+    charge: Charged | None = None  # None before training, or if the run is known only through a recovery
+    structures: tuple[str, ...] = ()  # as declared when it was charged
+    scores: Scores | None = None
     closed: bool = False
     sampled: set[int] = field(default_factory=set)  # the numbers of rounds
     updates: dict[int, str] = field(default_factory=dict)  # each round's digest
     sent: set[int] = field(default_factory=set)
+
+    @property
+    def delta(self) -> float:
+        return 0.0 if self.census and not self.charge else DELTA
 
 
 @dataclass
 class Account:
     opened: Opened
     limits: Limits
+    structures: tuple[str, ...]
     state: State = "active"
+    required: Required = field(default_factory=Required)
+    asked: dict[str, Offer] = field(default_factory=dict)  # by run, as the operator was shown them
+    approved: set[str] = field(default_factory=set)
     runs: dict[str, Run] = field(default_factory=dict)
 
     @property
@@ -130,7 +188,7 @@ class Account:
 
     @property
     def delta_spent(self) -> float:
-        return DELTA * len(self.runs)
+        return DELTA * self._runs_with_delta
 
     @property
     def epsilon_left(self) -> float:
@@ -138,10 +196,24 @@ class Account:
 
     @property
     def has_delta_left(self) -> bool:
-        return len(self.runs) < self.limits.max_runs
+        return self._runs_with_delta < self.limits.max_runs
+
+    @property
+    def _runs_with_delta(self) -> int:
+        return sum(run.delta > 0 for run in self.runs.values())
+
+    def structures_in(self, name: str) -> tuple[str, ...]:
+        run = self.runs.get(name)
+        return run.structures if run and run.charge else self.structures
 
     def unknown(self, charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
-        return tuple(charge for charge in charges if charge.run not in self.runs)
+        """Those that the log lacks, or of which it has only the census."""
+
+        def is_known(charge: Charge) -> bool:
+            run = self.runs.get(charge.run)
+            return run is not None and (run.charge is not None or charge.epsilon <= run.epsilon * (1 + ROUNDING))
+
+        return tuple(charge for charge in charges if not is_known(charge))
 
     def apply(self, entry: Entry) -> None:
         match event := entry.what:
@@ -149,8 +221,21 @@ class Account:
                 self.limits = event
             case Switched():
                 self.state = event.state
+            case Declared():
+                self.structures = event.structures
+            case Required():
+                self.required = event
+            case Asked():
+                self.asked[event.offer.plan.run] = event.offer
+            case Approved():
+                self.approved.add(event.run)
+            case Counted():
+                self.runs[event.run] = Run(event.epsilon, entry.time, census=event)
             case Charged():
-                self.runs[event.plan.run] = Run(event.epsilon, entry.time, event)
+                run = self.runs.setdefault(event.plan.run, Run(event.epsilon, entry.time))
+                run.epsilon, run.charge, run.structures = event.epsilon, event, self.structures
+            case Scored():
+                self.runs[event.scores.run].scores = event.scores
             case Sampled():
                 self.runs[event.run].sampled.add(event.number)
             case Trained():

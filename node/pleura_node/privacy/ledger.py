@@ -80,7 +80,7 @@ class Transaction:
 
     def _follow(self, entry: Entry, chained: str) -> None:
         if isinstance(entry.what, Opened):
-            self.account = Account(entry.what, entry.what.limits)
+            self.account = Account(entry.what, entry.what.limits, entry.what.structures)
         self.account.apply(entry)
         self.entries.append(entry)
         self.hashes.append(chained)

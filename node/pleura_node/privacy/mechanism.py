@@ -1,4 +1,4 @@
-"""The two ways in which patients affect what leaves a site: a noised count, and a step of DP-SGD."""
+"""How patients affect what leaves a site: noised counts and steps of DP-SGD. `gains.py` has the only other way."""
 
 import logging
 import secrets
@@ -14,7 +14,7 @@ from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared.imports import root_logger_kept
 from pleura_shared.model.weights import assign, flatten
-from pleura_shared.protocol.messages import Plan
+from pleura_shared.protocol.messages import MAX_PATIENTS, Plan
 
 with root_logger_kept():
     from opacus.optimizers import DPOptimizer
@@ -24,6 +24,10 @@ GRID_STEPS = 65536  # to one standard deviation of the noise
 MIN_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by
 Patient = Sequence[Callable[[], Example]]  # a way to load each of their films
 log = logging.getLogger(__name__)
+
+
+def census(patients: int, plan: Plan) -> int:
+    return min(max(MIN_PATIENTS, patients + randomness.two_sided_geometric(plan.census_epsilon)), MAX_PATIENTS)
 
 
 def noised_count(patients: int, plan: Plan) -> int:

@@ -19,6 +19,12 @@ def normal(count: int) -> Tensor:
     return torch.from_numpy(sign) * torch.special.ndtri(torch.from_numpy(tail_probability))
 
 
+def two_sided_geometric(epsilon: float) -> int:
+    """Added to a count, it gives ε-DP with δ = 0 (Ghosh, Roughgarden and Sundararajan, STOC 2009)."""
+    first, second = np.floor(-np.log((_words(2) + 0.5) / 2**64) / epsilon)
+    return int(first - second)
+
+
 def poisson_sample(population: int, rate: float) -> list[int]:
     """Each member is drawn with probability `rate`, whoever else is."""
     uniform = (_words(population) >> np.uint64(11)) / 2**53

@@ -4,27 +4,39 @@ import logging
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from pleura_node.parallel import WORKERS
-from pleura_node.privacy.mechanism import clipped_gradients
+from pleura_node.privacy.gains import Scorer
+from pleura_node.privacy.mechanism import Patient, clipped_gradients
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared.protocol.messages import Plan
 
+Work = Callable[[Iterable[Patient]], Iterator[object]]
 _DEVIATIONS = 4  # of the count's noise, and again of the sample's size
-_HEADROOM = 1.2
+_MIN_TIMED, _SHARE_TIMED = 3 * WORKERS, 0.06  # phantoms, the second as a share of the patients in the slot
+_HEADROOM = 0.2  # for the error in timing the fewest phantoms; it falls as more are timed
 _FIXED_SECONDS = 0.2  # for drawing the noise
 RESTART_SECONDS = 4.0
 log = logging.getLogger(__name__)
 
 
-def slot_seconds(plan: Plan, noised_patients: int, seconds_per_patient: float) -> float:
-    """Long enough for a step. It is a function of public figures, and of the machine."""
-    expected = plan.sample_rate * (noised_patients + _DEVIATIONS * plan.count_noise)
-    max_drawn = expected + _DEVIATIONS * math.sqrt(expected * (1 - plan.sample_rate))
-    return _FIXED_SECONDS + _HEADROOM * seconds_per_patient * max_drawn
+def most_drawn(plan: Plan, noised_patients: int, rate: float) -> float:
+    """It is a function of public figures."""
+    expected = rate * (noised_patients + _DEVIATIONS * plan.count_noise)
+    return expected + _DEVIATIONS * math.sqrt(expected * (1 - rate))
+
+
+def slot_seconds(patients: float, seconds_per_patient: float) -> float:
+    headroom = _HEADROOM * math.sqrt(_MIN_TIMED / _to_time(patients))
+    return _FIXED_SECONDS + (1 + headroom) * seconds_per_patient * patients
+
+
+def _to_time(patients: float) -> int:
+    return max(_MIN_TIMED, round(_SHARE_TIMED * patients))
 
 
 @contextmanager
@@ -36,15 +48,30 @@ def restart_slot() -> Iterator[None]:
 
 
 class Schedule:
+    """Each of its blocks ends when its slot does."""
+
     def __init__(self) -> None:
         phantom = Example.phantom(0)
-        self._phantoms = [[lambda: phantom]] * 3 * WORKERS
-        self._recent: dict[bool, deque[float]] = defaultdict(lambda: deque(maxlen=2))
+        self._phantom: Patient = [lambda: phantom]
+        self._recent: dict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=2))
+
+    def step_slot(self, objective: Objective, plan: Plan, noised_patients: int) -> AbstractContextManager[None]:
+        patients = most_drawn(plan, noised_patients, plan.sample_rate)
+        return self._slot(partial(clipped_gradients, objective), (objective.translating, objective.kernels), patients)
+
+    def scoring_slot(self, scorer: Scorer, plan: Plan, noised_patients: int) -> AbstractContextManager[None]:
+        """Its phantom has a label for each structure, as the slowest film would."""
+        phantom = self._phantom[0]()
+        labelled = Example(phantom.image, dict.fromkeys(scorer.bounds, phantom.masks["lungs"]))
+
+        def work(patients: Iterable[Patient]) -> Iterator[object]:
+            return scorer.of_patients([lambda: labelled] for _ in patients)
+
+        return self._slot(work, plan.run, most_drawn(plan, noised_patients, 1))
 
     @contextmanager
-    def slot(self, objective: Objective, plan: Plan, noised_patients: int) -> Iterator[None]:
-        """Ends when the slot does."""
-        seconds = slot_seconds(plan, noised_patients, self._seconds_per_patient(objective))
+    def _slot(self, work: Work, kind: Hashable, patients: float) -> Iterator[None]:
+        seconds = slot_seconds(patients, self._seconds_per_patient(work, kind, _to_time(patients)))
         start = time.monotonic()
         try:
             yield
@@ -54,14 +81,14 @@ class Schedule:
         if _wait_out(start, seconds) > seconds:
             log.warning("A step overran its %.1f s slot, so it waited for a doubled one. Is the machine busy?", seconds)
 
-    def _seconds_per_patient(self, objective: Objective) -> float:
+    def _seconds_per_patient(self, work: Work, kind: Hashable, phantoms: int) -> float:
         """Timed on phantoms before each step, to follow the machine's load. The slower of the last two counts."""
-        recent = self._recent[objective.translating]
+        recent = self._recent[kind]
         if not recent:
-            deque(clipped_gradients(objective, self._phantoms[:1]), maxlen=0)  # the first pass prepares kernels
+            deque(work([self._phantom]), maxlen=0)  # the first pass prepares kernels
         start = time.monotonic()
-        deque(clipped_gradients(objective, self._phantoms), maxlen=0)
-        recent.append((time.monotonic() - start) / len(self._phantoms))
+        deque(work([self._phantom] * phantoms), maxlen=0)
+        recent.append((time.monotonic() - start) / phantoms)
         return max(recent)
 
 

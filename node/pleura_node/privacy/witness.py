@@ -6,7 +6,7 @@ from typing import Self
 
 from platformdirs import user_state_path
 
-from pleura_node.privacy.events import Account, Event, Limits, Recovered, State, Switched
+from pleura_node.privacy.events import Account, Event, Limits, Recovered, Required, State, Switched
 from pleura_shared.files import private_folder
 from pleura_shared.protocol.messages import Charge
 from pleura_shared.records import Stored
@@ -20,17 +20,24 @@ def witness_path(ledger: str) -> Path:
 
 
 class Witness(Stored):
+    format_version: int = 2  # version 1 lacks `required`
     entries: int
     last_hash: str
     limits: Limits
     state: State
+    required: Required = Required()
     charges: tuple[Charge, ...]
 
     @classmethod
     def of(cls, account: Account, hashes: list[str]) -> Self:
         charges = tuple(Charge(run=name, epsilon=run.epsilon) for name, run in account.runs.items())
         return cls(
-            entries=len(hashes), last_hash=hashes[-1], limits=account.limits, state=account.state, charges=charges
+            entries=len(hashes),
+            last_hash=hashes[-1],
+            limits=account.limits,
+            state=account.state,
+            required=account.required,
+            charges=charges,
         )
 
     def repairs(self, account: Account, hashes: list[str]) -> list[Event]:
@@ -42,4 +49,6 @@ class Witness(Stored):
             events.append(self.limits)
         if self.state != account.state:
             events.append(Switched(state=self.state))
+        if self.required != account.required:
+            events.append(self.required)
         return events

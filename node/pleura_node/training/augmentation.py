@@ -57,13 +57,13 @@ class View:
             grey = grey + bend * grey * (1 - grey) * (2 * grey - 1)
         if rng.random() < 0.2 * self._strength:
             grain = np.float32(self._strength * rng.uniform(0, _MAX_GRAIN))
-            grey = grey + grain * rng.standard_normal(grey.shape, np.float32)
+            grey = np.add(grey, grain * rng.standard_normal(grey.shape, np.float32), dtype=np.float32)
         return grey
 
     def _veiled(self, grey: Grey) -> Grey:
         rng, size = self._rng, grey.shape[::-1]
         shading = rng.uniform(-_MAX_SHADING, _MAX_SHADING, (3, 3)).astype(np.float32)
-        rows, columns = np.ogrid[0 : 1 : _FOG_SIDE * 1j, 0 : 1 : _FOG_SIDE * 1j]  # type: ignore[misc]
+        rows, columns = np.ogrid[0 : 1 : _FOG_SIDE * 1j, 0 : 1 : _FOG_SIDE * 1j]
         clear = np.ones((_FOG_SIDE, _FOG_SIDE), np.float32)
         for _ in range(rng.integers(_MAX_FOG_PATCHES + 1)):
             (row, column), (height, width) = rng.uniform(0.15, 0.85, 2), rng.uniform(0.06, 0.2, 2)

@@ -1,6 +1,6 @@
 """A model's steadiest answer, for a student to learn from where there is no label."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pleura_node.imaging.film import Grey
+from pleura_shared.device import best_device
+from pleura_shared.model.file import Model
+from pleura_shared.model.networks import resize
+from pleura_shared.model.segmentation import SegmentationModule
 
 ZOOMS = (1.0, 0.9, 1.1)
 SHARPENING = 2.0  # of the teacher's logits, or the student would learn to be as unsure as it is
@@ -20,7 +24,7 @@ def zoomed_logits(logits_of: Callable[[Grey], Grey], image: Grey) -> Grey:
     The logits may have any side.
     """
     views = np.stack([cv2.warpAffine(image, _zoom(image, zoom), image.shape) for zoom in ZOOMS])
-    logits = logits_of(views)
+    logits = logits_of(views.astype(np.float32, copy=False))
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     for planes, zoom in zip(logits[1:], ZOOMS[1:], strict=True):
         for plane in planes:
@@ -37,6 +41,20 @@ def teacher_logits(network: Callable[[Tensor], Tensor], image: Tensor, device: t
         return network(torch.from_numpy(views)[:, None].to(device)).cpu().numpy()
 
     return torch.from_numpy(SHARPENING * zoomed_logits(logits_of, image[0].numpy()).mean(0))
+
+
+class Teacher:
+    """A run's starting model. It is public and never changes, so its answer for a film depends on no other film."""
+
+    def __init__(self, model: Model) -> None:
+        self.structures, self.device = model.card.structures, best_device()
+        self.one_look = SegmentationModule(model, self.structures).to(self.device).coarse_logits
+
+    @torch.no_grad()
+    def masks(self, image: Tensor, names: Sequence[str], side: int) -> Tensor:
+        """(names, side, side) on the CPU, from 0 to 1, for one film."""
+        logits = self.one_look(image[None].to(self.device), names)
+        return (SHARPENING * resize(logits, side)[0]).sigmoid().cpu()
 
 
 def _zoom(plane: Grey, zoom: float) -> NDArray:

@@ -1,8 +1,12 @@
 """What a model file says about itself. Reading it needs no torch."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
+from itertools import groupby
+from math import hypot
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -28,6 +32,36 @@ class Spend(Record):
     delta: float = Field(ge=0)
 
 
+class Gain(Record):
+    """How much better than a run's start its model is at one site: a noised mean over patients, in Jaccard points."""
+
+    run: RunId
+    site: Name
+    structure: Name
+    gain: float
+    margin: float = Field(ge=0)  # for the noise, with 95% confidence
+    step: float = Field(ge=0, le=1)  # how much of the way to the trained network the model went for this structure
+
+    def in_words(self) -> str:
+        if not self.step:
+            return f"{self.site}, {self.structure}: none, for it is drawn as at the start"
+        return f"{self.site}, {self.structure}: {self.gain:+.1f} ± {self.margin:.1f}"
+
+
+def gains_in_words(gains: Sequence[Gain]) -> list[str]:
+    """Each site's, and then their mean for a structure that several label."""
+    if not gains:
+        return []
+    lines = [gain.in_words() for gain in gains]
+    for name in dict.fromkeys(gain.structure for gain in gains):
+        own = [gain for gain in gains if gain.structure == name and gain.step]
+        if len(own) > 1:
+            mean, margin = fmean(one.gain for one in own), hypot(*(one.margin for one in own)) / len(own)
+            lines.append(f"The mean of {len(own)} sites, {name}: {mean:+.1f} ± {margin:.1f}")
+    heading = f"Gains of run {gains[0].run} over its start, in Jaccard points, with 95% margins for their noise:"
+    return [heading, *(f"  {line}" for line in lines)]
+
+
 class Recipe(Record):
     """How TVGTANet makes its masks. The tuples have an entry for each structure."""
 
@@ -48,9 +82,10 @@ class Card(Stored):
     structures: tuple[Name, ...] = Field(min_length=1, max_length=64)
     sites: tuple[Name, ...] = Field(max_length=1024)
     privacy: tuple[Spend, ...] = ()
+    gains: tuple[Gain, ...] = ()
     origin: tuple[str, ...]  # one sentence for each stage of training
     labelled: tuple[Name, ...] = ()  # structures that a site labelled, at any stage
-    unadapted: tuple[Name, ...] = ()  # structures that had no label, so an earlier stage's network still draws them
+    unadapted: tuple[Name, ...] = ()  # structures that another network draws, such as an earlier stage's
     networks_back: dict[Name, Annotated[int, Field(ge=1, le=64)]] = Field(default_factory=dict)  # which; else 1
     recipe: Recipe | None = None  # of a model that is TVGTANet alone
     written_by: str = f"pleura {__version__}"
@@ -94,6 +129,10 @@ class Card(Stored):
             )
         return lines or ["Trained on phantoms alone: no patient data."]
 
+    def last_run_in_words(self) -> list[str]:
+        run = self.privacy[-1].run
+        return [*self.privacy_statement(), *gains_in_words([gain for gain in self.gains if gain.run == run])]
+
     def in_words(self, signer: str | None) -> list[str]:
         network = f"Network: widths {', '.join(map(str, self.dimensions.widths))}, on {self.dimensions.side} px"
         unmeasured = f"Unmeasured, for they have met no real labels: {', '.join(self.unmeasured())}"
@@ -108,6 +147,7 @@ class Card(Stored):
             f"Sites: {', '.join(self.sites) or 'none'}",
             "Origin:",
             *(f"  {stage}" for stage in self.origin),
+            *(line for _, own in groupby(self.gains, lambda gain: gain.run) for line in gains_in_words(list(own))),
             "Privacy:",
             *(f"  {line}" for line in self.privacy_statement()),
             f"Signed by the coordinator {signer}, and unchanged since. Check that fingerprint with its operator."

@@ -1,6 +1,6 @@
 """The model file: one safetensors file that holds a network's weights and its card."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
@@ -11,7 +11,7 @@ from torch import Tensor
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import write_atomically
 from pleura_shared.identity import PrivateKey
-from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, Card, Spend, read_card
+from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, Card, Gain, Spend, read_card
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.signature import SIGNATURE_KEY, read_signer, signature_on
 from pleura_shared.structures import DEFAULT
@@ -45,12 +45,13 @@ class Model:
         if card.recipe:
             return cls(card, None, tensors)
         count = 1 + max(map(card.network_of, card.structures))
-        networks = [CoDAFew(card.dimensions, len(card.structures), len(card.sites)) for _ in range(count)]
+        networks: list[CoDAFew] = []
         try:
             for back in reversed(range(count)):
                 prefix = _ORIGINAL * back
                 names = [name for name in tensors if name.startswith(prefix)]
-                networks[back].load_state_dict({name.removeprefix(prefix): tensors.pop(name) for name in names})
+                networks.insert(0, CoDAFew(card.dimensions, len(card.structures), len(card.sites)))
+                networks[0].load_state_dict({name.removeprefix(prefix): tensors.pop(name) for name in names})
         except RuntimeError as error:
             raise PleuraError(f"{path} is damaged: its weights do not fit its architecture.") from error
         return cls(card, networks[0], originals=tuple(networks[1:]))
@@ -85,13 +86,17 @@ class Model:
         labelled: Collection[str],
         taught: Collection[str] = (),
         spends: Collection[Spend] = (),
+        gains: Collection[Gain] = (),
+        drawn_by: Mapping[str, CoDAFew] | None = None,
     ) -> "Model":
         """The model that training made of this one. `network` was `grown` to these structures and sites.
 
         Training on one structure shifts the others, and no label is there to show it. So a structure that was neither
-        labelled, nor `taught` by another model, keeps the network that drew it before.
+        labelled, nor `taught` by another model, keeps the network that drew it before. `drawn_by` gives some
+        structures to other networks, which are either this model's or `grown` alike.
         """
         kept = {name: self.network_for(name) for name in self.card.structures if name not in (*labelled, *taught)}
+        kept |= {name: other for name, other in (drawn_by or {}).items() if other is not network}
         originals = list(dict.fromkeys(kept.values()))
         earlier = set(self.card.labelled) | (set(self.card.default_structures) - set(DEFAULT))
         card = Card(
@@ -101,12 +106,15 @@ class Model:
             structures=structures,
             sites=sites,
             privacy=(*self.card.privacy, *spends),
+            gains=(*self.card.gains, *gains),
             origin=(*self.card.origin, origin),
             labelled=tuple(name for name in structures if name in labelled or name in earlier),
             unadapted=tuple(kept),
             networks_back={name: 1 + originals.index(one) for name, one in kept.items()},
         )
-        return Model(card, network, originals=tuple(self.grown(structures, sites, one) for one in originals))
+        own = (self.network, *self.originals)
+        originals = [self.grown(structures, sites, one) if one in own else one for one in originals]
+        return Model(card, network, originals=tuple(originals))
 
     def to_bytes(self, signer: PrivateKey | None = None) -> bytes:
         tensors = dict(self.compact.state_dict() if self.compact else self.branch)

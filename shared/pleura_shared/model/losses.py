@@ -12,17 +12,17 @@ GRADIENT_PENALTY = 10.0
 _dice = DiceLoss(sigmoid=True, smooth_nr=1, smooth_dr=1, reduction="none")
 
 
-def supervised_loss(logits: Tensor, masks: Tensor, weights: Tensor | float = 1.0, *, robust: bool = False) -> Tensor:
-    """Cross-entropy plus Dice, summed over structures and averaged over images.
+def supervised_loss(
+    logits: Tensor, masks: Tensor, weights: Tensor | float = 1.0, *, cross_entropy: Tensor | float = 1.0
+) -> Tensor:
+    """Dice plus `cross_entropy` times that loss, summed over structures and averaged over images.
 
-    `masks` runs from 0 to 1. `weights` is (batch, structures), and 0 where a film has no mask. A `robust` loss is
-    Dice alone: cross-entropy pulls hardest where the network is sure and a label is drawn by another convention.
+    `masks` runs from 0 to 1. `weights` is (batch, structures), and 0 where a film has no mask.
     """
-    logits, masks = resize(logits, LOSS_SIDE), resize(masks, LOSS_SIDE)
-    loss = _dice(logits, masks).flatten(1)
-    if not robust:
-        loss = loss + functional.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean((2, 3))
-    return (loss * weights).sum(1).mean()
+    logits = resize(logits, LOSS_SIDE)
+    masks = masks if masks.shape[-1] == LOSS_SIDE else resize(masks, LOSS_SIDE)
+    entropy = functional.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean((2, 3))
+    return ((_dice(logits, masks).flatten(1) + cross_entropy * entropy) * weights).sum(1).mean()
 
 
 def discriminator_loss(network: CoDAFew, real: Tensor, real_site: int, fake: Tensor, fake_site: int) -> Tensor:

@@ -23,7 +23,10 @@ class SegmentationModule(nn.Module):
         return self.logits(images, self.structures)
 
     def logits(self, images: Tensor, names: Sequence[str]) -> Tensor:
-        """Each network that is needed runs once, with only the heads that are wanted."""
+        return resize(self.coarse_logits(images, names), SIDE)
+
+    def coarse_logits(self, images: Tensor, names: Sequence[str]) -> Tensor:
+        """At the networks' own size. Each network that is needed runs once, with only the heads that are wanted."""
         drawn_by = defaultdict(list)
         for name in names:
             drawn_by[self._card.network_of(name)].append(name)
@@ -31,4 +34,4 @@ class SegmentationModule(nn.Module):
         for index, own in drawn_by.items():
             logits = self.networks[index](images, [self._card.structures.index(name) for name in own])
             planes |= dict(zip(own, logits.unbind(1), strict=True))
-        return resize(torch.stack([planes[name] for name in names], 1), SIDE)
+        return torch.stack([planes[name] for name in names], 1)

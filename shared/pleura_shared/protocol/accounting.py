@@ -17,28 +17,39 @@ _MAX_BOUND = 100.0  # a plan whose rough bound is higher is not worked out exact
 _RELATIVE_ERROR = 1 / 400  # that the accountant may add to ε
 _MIN_SPENT, _AIMED_SPENT = 0.995, 0.998  # the share of its ε that a calibrated plan uses
 _NOISE_RESOLUTION = 1e-3
+_CENSUS_SHARE, _MAX_CENSUS_EPSILON = 0.04, 0.1
 
 
 @lru_cache(64)
 def epsilon_of(plan: Plan, delta: float = DELTA) -> float:
-    """An upper bound on ε at this δ, for the noised count and every round together."""
-    if min(plan.noise_multiplier, plan.count_noise) < _MIN_NOISE:
+    """An upper bound on ε at this δ, for the census, the noised count, every round and the gains together.
+
+    The rest of a plan is chosen after its census, so their ε are added, which holds whatever that choice is.
+    """
+    releases = [(plan.count_noise, 1.0, 1), (plan.noise_multiplier, plan.sample_rate, plan.rounds)]
+    if plan.gain_noise is not None:
+        releases.append((plan.gain_noise, 1.0, 1))
+    if min(noise for noise, _, _ in releases) < _MIN_NOISE:
         return math.inf
     rough, exact = RDPAccountant(), PRVAccountant()
-    rough.history = exact.history = [(plan.count_noise, 1.0, 1), (plan.noise_multiplier, plan.sample_rate, plan.rounds)]
+    rough.history = exact.history = releases
     with warnings.catch_warnings(action="ignore"):  # Opacus takes log(1 - rate), and remarks on its RDP orders
         bound = rough.get_epsilon(DELTA)
         if bound > _MAX_BOUND:
             return math.inf
-        return max(0.0, float(exact.get_epsilon(delta, eps_error=bound * _RELATIVE_ERROR)))
+        return plan.census_epsilon + max(0.0, float(exact.get_epsilon(delta, eps_error=bound * _RELATIVE_ERROR)))
 
 
-def check_settings(rounds: int, epsilon: float) -> None:
-    if not (MIN_EPSILON <= epsilon <= MAX_EPSILON and 1 <= rounds <= MAX_ROUNDS):
+def check_settings(rounds: int | None, epsilon: float) -> None:
+    if not (MIN_EPSILON <= epsilon <= MAX_EPSILON and (rounds is None or 1 <= rounds <= MAX_ROUNDS)):
         raise PleuraError(f"epsilon must be from {MIN_EPSILON} to {MAX_EPSILON}, and rounds from 1 to {MAX_ROUNDS}.")
 
 
-def calibrate(run: str, epsilon: float, rounds: int, sample_rate: float) -> Plan:
+def census_epsilon(epsilon: float) -> float:
+    return min(_CENSUS_SHARE * epsilon, _MAX_CENSUS_EPSILON)
+
+
+def calibrate(run: str, epsilon: float, rounds: int, sample_rate: float, census_epsilon: float = 0) -> Plan:
     """The plan with the least noise that stays within `epsilon`, to half a percent."""
     check_settings(rounds, epsilon)
     plan = Plan(
@@ -48,6 +59,8 @@ def calibrate(run: str, epsilon: float, rounds: int, sample_rate: float) -> Plan
         sample_rate=sample_rate,
         noise_multiplier=max(1, 4 * sample_rate * math.sqrt(rounds) / epsilon),
         count_noise=max(20 / epsilon, 5),  # costs about 2% more noise on the gradients
+        gain_noise=max(14 / epsilon, 2.5),  # and this about 4%
+        census_epsilon=census_epsilon,
     )
     low, high = 0.0, math.inf
     while True:

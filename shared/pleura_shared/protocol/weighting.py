@@ -1,5 +1,6 @@
 """How much each site's step counts, weight by weight. Under secure aggregation a site must apply this itself."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -8,12 +9,22 @@ from torch import Tensor
 
 from pleura_shared.model.networks import CoDAFew
 
-MAX_AGGREGATION_WEIGHT = 200
+_FULL_WEIGHT, _MAX_WEIGHT = 200, 5000
 
 
 def aggregation_weight(patients: int) -> int:
-    """Small sites are noisy, so they count by their size. Beyond that, one large site's labels would dominate."""
-    return min(patients, MAX_AGGREGATION_WEIGHT)
+    """Small sites are noisy, so they count by their size. Large ones count by its root, or one's labels would dominate.
+
+    >>> [aggregation_weight(patients) for patients in (50, 200, 800, 20_000)]
+    [50, 200, 400, 2000]
+    """
+    return min(patients, round(math.sqrt(_FULL_WEIGHT * patients)), _MAX_WEIGHT)
+
+
+def effective_patients(patients: Collection[int]) -> float:
+    """The size of the one site whose step would be as noisy as the weighted mean of these sites' steps."""
+    total_weight = sum(map(aggregation_weight, patients))
+    return 1 / math.hypot(*(aggregation_weight(count) / total_weight / count for count in patients))
 
 
 def selection(network: CoDAFew, chosen: Callable[[str], bool]) -> Tensor:
@@ -32,6 +43,10 @@ def trained_by(network: CoDAFew, site: int, structures: Sequence[str], labelled:
         return not parameter.startswith(unlabelled_heads)
 
     return selection(network, is_trained)
+
+
+def is_segmenter(parameter: str) -> bool:
+    return parameter.startswith(("content.", "segmenter.", "heads."))
 
 
 def is_site_style(parameter: str) -> bool:
