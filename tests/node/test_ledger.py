@@ -21,6 +21,7 @@ from pleura_node.privacy.ledger import LedgerError, Transaction
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_node.training.example import Example
 from pleura_shared.errors import PleuraError
+from pleura_shared.model import weights
 from pleura_shared.protocol import wire
 from pleura_shared.protocol.accounting import epsilon_of
 from pleura_shared.protocol.messages import Charge, Code, Offer, Refusal
@@ -43,6 +44,21 @@ def test_runs_add_up_until_the_budget_refuses(home):
     assert ask(home, round_of(plan_of(3))) == Refusal(code=Code.OVER_BUDGET)
     assert spent(home) == pytest.approx(2, abs=0.02)
     assert "3 of 3 rounds sent" in "\n".join(admin.status_in_words(admin.status(home)))
+
+
+def test_a_round_starts_from_the_weights_that_were_sent_and_not_from_the_last_step(home, monkeypatch):
+    started_from = []
+
+    def step(objective, *_):
+        found = weights.flatten(objective.network.parameters())
+        started_from.append(weights.encode(found))
+        weights.assign(objective.network.parameters(), found + 1)
+
+    monkeypatch.setattr(boundary, "private_step", step)
+    node = Boundary(NodeHome(home), NodeHome(home).ledger(), [], None)
+    for number in (1, 2):
+        node.answer(wire.encode(round_of(plan_of(), number)))
+    assert started_from == [round_of(plan_of()).weights] * 2
 
 
 def test_many_small_runs_stop_at_the_lifetime_delta(home):
@@ -241,6 +257,7 @@ SPENDER = """
 import pathlib, secrets, sys
 from pleura_node.privacy.events import Charged, Trained
 from pleura_node.privacy.ledger import Ledger
+from pleura_shared.model import weights
 from pleura_shared.protocol import wire
 from pleura_shared.protocol.messages import Plan, Update
 

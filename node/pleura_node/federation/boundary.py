@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 from cryptography.exceptions import InvalidTag
 
-from pleura_node.federation.assignments import objective_of, scorer_of
+from pleura_node.federation.assignments import Assignments
 from pleura_node.federation.consent import Refuse, check_conditions, check_plan, needs_secure_aggregation
 from pleura_node.federation.home import LocalGains, NodeHome
 from pleura_node.privacy.events import Asked, Charged, Counted, Recovered, Sampled, Scored, Sent, Trained
@@ -46,7 +46,7 @@ class Boundary:
         """
         self._home, self._ledger, self._patients, self._schedule = home, ledger, patients, schedule
         self._check_films = check_films
-        self._key = own_key(home.key)
+        self._key, self._assignments = own_key(home.key), Assignments(home)
 
     def answer(self, body: bytes) -> bytes:
         """Raises only if the ledger fails, and then nothing is sent."""
@@ -123,7 +123,7 @@ class Boundary:
         """Charge the run, take and store the round's one noised step, and release it, padded if the run is secure."""
         with self._ledger.transaction() as tx:
             check_plan(tx.account, asked.plan)
-            objective = objective_of(asked, tx.account, self._home, pads)
+            objective = self._assignments.objective(asked, tx.account, pads)
             count = self._charge(tx, asked, objective).noised_patients
             stored = tx.account.runs[asked.plan.run].updates.get(asked.number)
             update = tx.kept_update(stored) if stored else None
@@ -198,7 +198,7 @@ class Boundary:
                 raise Refuse(Code.OUTSIDE_PLAN)
             if run.scores:
                 return _record(tx, run.scores)
-            scorer, count = scorer_of(asked, tx.account, self._home), run.charge.noised_patients
+            scorer, count = self._assignments.scorer(asked, tx.account), run.charge.noised_patients
 
         self._check_films()
         with self._schedule.scoring_slot(scorer, plan, count) if self._schedule else nullcontext():
