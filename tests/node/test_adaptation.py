@@ -116,10 +116,11 @@ def test_the_losses_equal_their_formulas():
 
 
 def test_the_model_moves_little_where_it_fits_and_fully_where_it_does_not():
-    one, five, odd_one_out, one_unlike, three_unlike = (
-        begin("lungs", {"lungs": fits}).share for fits in ([0.94], [0.94] * 5, [0.94] * 4 + [0.6], [0.75], [0.75] * 3)
-    )
-    assert one < five == odd_one_out < one_unlike < three_unlike == pytest.approx(1)
+    def share(*fits):
+        return begin("lungs", {"lungs": list(fits)}).share
+
+    assert share(0.8) < share(0.94) < share(0.94, 0.6) == share(0.94, 0.94) < share(*[0.94] * 5) < share(0.6)
+    assert share(0.6) < share(0.75, 0.75, 0.75) == 1
 
 
 def test_a_structure_begins_from_the_head_that_fits_it_clearly_best():

@@ -16,7 +16,7 @@ from pleura_shared.structures import structure
 _OWN_HEAD_LEAD = 0.06  # another head must fit one film better by this much, for a site's labels vary too
 _WORTH_BORROWING = 0.4  # a new structure starts afresh unless a head fits it so well
 _OTHER_CONVENTION = 0.12  # a shortfall this large is no accident
-_MAX_SHARE_OF_ONE, _MORE_A_FILM = 0.7, 0.15
+_SHORTFALLS_OF_ONE, _SHARES_OF_ONE = (0, 0.03, 0.15, 0.25), (0.2, 0.1, 0.1, 0.7)
 _ALIKE = 0.2  # shares within this range are served by one network
 
 Fits = dict[str, list[float]]  # of each of the model's heads, on each film that has one structure's label
@@ -67,17 +67,18 @@ def fits_of(start: Model, labelled: list[Example]) -> dict[str, Fits]:
 def begin(name: str, fits: Fits) -> Beginning:
     """From the head that fits best. It moves further if even that one falls short, as with another convention.
 
-    One odd film can look like that too, so the median decides, and only three or more move a known structure all
-    the way. A new structure has nothing to lose.
+    An odd label falls short too, so the better films decide. A lone film that falls a little short is more often odd
+    than typical, and is trusted less. A new structure has nothing to lose.
     """
     medians = {head: float(np.median(own)) for head, own in fits.items()}
     films = max(map(len, fits.values()))
     head = max(medians, key=lambda head: medians[head] + (head == name) * _OWN_HEAD_LEAD / films)
     if name not in fits and medians[head] < _WORTH_BORROWING:
         return Beginning(None, 1.0)
-    shortfall = max(0, structure(head).usual_fit - medians[head])
-    limit = _MAX_SHARE_OF_ONE + _MORE_A_FILM * (films - 1) if name in fits else 1.0
-    return Beginning(head, min(1.0, limit, share_for(films) + shortfall / _OTHER_CONVENTION))
+    shortfall = max(0, structure(head).usual_fit - float(np.quantile(fits[head], 0.75, method="higher")))
+    if films == 1 and name in fits:
+        return Beginning(head, float(np.interp(shortfall, _SHORTFALLS_OF_ONE, _SHARES_OF_ONE)))
+    return Beginning(head, min(1.0, share_for(films) + shortfall / _OTHER_CONVENTION))
 
 
 def plan(start: Model, labelled: list[Example]) -> list[Group]:
