@@ -17,8 +17,8 @@ from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.networks import CoDAFew, resize
 from pleura_shared.progress import track
 
-TEACHING = Stage("Teaching", 1e-3, first_steps=8, steps_a_film=5, max_steps=240, robust=True)
-MAX_UNLABELLED = 96
+TEACHING = Stage("Teaching", 1e-3, first_steps=8, steps_a_film=5, max_steps=140, robust=True)
+MAX_UNLABELLED = 64
 _DOUBTED = 0.3  # of the films: those where the teacher is least sure of a structure do not teach it
 _VOTE, _VOTE_IF_FAR = 0.15, 0.3
 _USELESS_AND_GOOD = (0.4, 0.8)  # TVGTANet's vote rises between these fits
