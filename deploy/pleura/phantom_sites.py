@@ -3,14 +3,22 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 
-from pleura_node.imaging.film import Grey
+from pleura_node.imaging.film import Grey, Mask
 from pleura_node.png import to_png
 from pleura_shared.phantom import STRUCTURES, Scanner, draw_chest, pose
 from pleura_shared.structures import DEFAULT
+
+_TIGHT_MARGIN = 0.02  # of the film's height
+
+
+def drawn_tightly(mask: Mask) -> Mask:
+    depth = cv2.distanceTransform(mask.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+    return depth > _TIGHT_MARGIN * len(mask)
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class PhantomSite:
     bits: int = 12
     inverse: bool = False  # MONOCHROME1
     side: int = 384
+    tight_lungs: bool = False  # drawn inside their edge, by a convention that the bundled weights do not know
 
     def write(self, folder: Path, seeds: range) -> Path:
         """One patient, with one film, for each seed."""
@@ -32,6 +41,8 @@ class PhantomSite:
             dataset.save_as(folder / "images" / f"{name}.dcm", enforce_file_format=True)
             for structure in self.structures:
                 mask = chest.masks[STRUCTURES.index(structure)] > 0.5
+                if self.tight_lungs and structure == "lungs":
+                    mask = drawn_tightly(mask)
                 (folder / structure / f"{name}.png").write_bytes(to_png(mask))
         return folder
 

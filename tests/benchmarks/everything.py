@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from accuracy import MAIN
 from common import arguments
 
 
@@ -13,7 +12,7 @@ def main():
     parser.add_argument("--only", action="append", help="a script's name, without .py; may be repeated")
     options = parser.parse_args()
     places = ["--data", options.data, "--work", options.work]
-    model = ["--model", options.work / f"{MAIN.name}-0.safetensors"]  # the first script trains it
+    model = ["--model", options.work / "adults-0.safetensors"]  # accuracy.py trains it
     runs = [
         ["starting_weights", "accuracy", "screening", "degradation", *places],
         ["accuracy", *places],
@@ -22,7 +21,10 @@ def main():
         *(["federation", part, *places] for part in ("overhead", "scale", "dropouts")),
         *(["large_site", part, *places] for part in ("growth", "copies")),
         ["private_step"],
-        *([script, *places] for script in ("suggestions", "review_page", "whole_job", "node_memory", "timings")),
+        *(
+            [script, *places]
+            for script in ("labels", "reply_idle", "suggestions", "review_page", "whole_job", "node_memory", "timings")
+        ),
     ]
     failed = []
     for script, *words in runs:

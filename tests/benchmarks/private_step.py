@@ -1,6 +1,7 @@
-"""Our private step against Opacus's own ways to get per-sample gradients, on the same network, films and losses.
+"""Our private step beside Opacus's ways to get per-sample gradients, and beside a batched step with no privacy.
 
-A mode counts only if its gradients equal ours. Each side may use every core, and pays for the same augmentation.
+All have the same network, trained weights, teacher, views and losses, and may use every core.
+A mode counts only if its gradients equal ours.
 """
 
 import copy
@@ -15,77 +16,62 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.nn import functional
 
+from pleura.process import reuse_freed_memory
 from pleura_node.privacy.mechanism import private_step
-from pleura_node.training import objective as terms
-from pleura_node.training.augmentation import augment
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
+from pleura_node.training.teacher import Teacher
 from pleura_shared.device import best_device
-from pleura_shared.model import losses
 from pleura_shared.model.file import Model
+from pleura_shared.model.losses import supervised_loss
+from pleura_shared.model.networks import CoDAFew, resize
 from pleura_shared.model.weights import flatten
 from pleura_shared.protocol.accounting import calibrate
-from pleura_shared.structures import DEFAULT, structure
+from pleura_shared.structures import DEFAULT
 
-PATIENTS, REPEATS, DEVICE = 32, 3, best_device()
+PATIENTS, REPEATS, DEVICE = 48, 3, best_device()
 NOISE = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "expected_batch_size": PATIENTS}
+START = Model.load()
+TEACHER, STRUCTURES = Teacher(Model.load()), START.card.structures
 
 
-def supervised(logits, masks):
-    return losses.supervised_loss(
-        logits, masks, torch.tensor([structure(name).loss_weight for name in DEFAULT], device=DEVICE), robust=True
-    )
+def objective_of(network, kernels, translating=False):
+    return Objective(network, STRUCTURES, DEFAULT, TEACHER, 0, translating=translating, kernels=kernels)
 
 
-class Losses(nn.Module):
-    """One patient's losses as one number, in a form that `vmap` accepts."""
+LESSONS = objective_of(START.network, False).lessons
 
-    def __init__(self, network, translating):
-        super().__init__()
-        self.network, self.translating = network, translating
 
-    def forward(self, plain, varied):
-        net, film, here, there = self.network, plain[None, :1], self.network.site_style(0), self.network.site_style(1)
-        style, feature = net.style(film), net.discriminator(film).detach().mean((2, 3))
-        loss = supervised(net(varied[None, :1]), varied[None, 1:]) + losses.site_style_loss(net, 0, style, feature)
-        if not self.translating:
-            return loss
+def trained_in(network, kernels):
+    """Freezes the rest. The site's style code is left out, which spares the others a little work."""
+    trained = [weight for group in objective_of(network, kernels).groups[:-1] for weight in group.parameters]
+    network.requires_grad_(False)
+    return [weight.requires_grad_() for weight in trained]
 
-        def frozen(module, x):
-            return functional_call(module, {name: p.detach() for name, p in module.named_parameters()}, x)
 
-        def real_scores(x):
-            scores = here.head(net.discriminator(x))
-            return scores.mean(), scores
+def batches(examples, size):
+    """Films, masks, weights and which are labelled, all varied with seed 0."""
+    for first in range(0, len(examples), size):
+        some = examples[first : first + size]
+        yield [torch.stack(column) for column in zip(*LESSONS(some, [0] * len(some)), strict=True)]
 
-        content = net.content(film).detach().repeat(2, 1, 1, 1)
-        drawn = net.decoder(content, torch.cat([style, there.style.detach()[None]]))
-        features, (slope, real) = frozen(net.discriminator, drawn), grad(real_scores, has_aux=True)(film)
-        wanted = torch.cat([feature, there.mean_feature.detach()[None]])
-        return (
-            loss
-            + terms.TRANSLATED * supervised(net(drawn[1:]), plain[None, 1:])
-            + terms.RECONSTRUCTION * (drawn[:1] - film).abs().mean()
-            - terms.ADVERSARIAL * (frozen(here.head, features[:1]) + frozen(there.head, features[1:])).mean() / 2
-            + terms.FEATURE_MATCHING * (features.mean((2, 3)) - wanted).abs().mean(1).sum()
-            + functional.relu(1 - real).mean()
-            + functional.relu(1 + there.head(net.discriminator(drawn[1:].detach()))).mean()
-            + losses.GRADIENT_PENALTY * slope.square().sum()
-        )
+
+def loss(logits, masks, weights, labelled):
+    return supervised_loss(logits, masks, weights, cross_entropy=labelled)
 
 
 class Segmentation(nn.Module):
-    """The layers that the supervised loss reaches. Opacus's hooks need every layer to see the batch."""
+    """The layers that the supervised loss reaches. Opacus's hooks need each that learns to be called, on the batch."""
 
     def __init__(self, network):
         super().__init__()
         self.content, self.segmenter, self.heads = network.content, network.segmenter, network.heads
-        self.batch = 1
-        self.segmenter.position.register_forward_pre_hook(lambda _, grid: grid[0].repeat(self.batch, 1, 1, 1))
 
     def forward(self, films):
-        features = self.segmenter(self.content(films))
-        return torch.cat([head(*features) for head in self.heads], 1)
+        fine, coarse = self.segmenter(self.content(films))
+        learning = [head.fine(fine) + resize(head.coarse(coarse), fine.shape[-1]) for head in self.heads[:2]]
+        rest = range(2, len(self.heads))
+        return torch.cat([*learning, CoDAFew.from_features(self, fine, coarse, rest)], 1)
 
 
 def for_opacus(network):
@@ -103,60 +89,72 @@ def for_opacus(network):
     return network
 
 
-def views(examples):
-    planes = [example.planes(DEFAULT) for example in examples]
-    return torch.stack(planes).to(DEVICE), torch.stack([augment(one, 0) for one in planes]).to(DEVICE)
-
-
-def with_vmap(network, translating, chunk):
-    module = Losses(for_opacus(network), translating)
-    trained = [
-        p for group in Objective(module.network, DEFAULT, 0, translating=translating).groups for p in group.parameters
-    ]
-    names = {id(p): name for name, p in module.named_parameters()}
-    optimizer = DPOptimizer(torch.optim.SGD(trained, 0), **NOISE)
-    rows = vmap(grad(lambda weights, *inputs: functional_call(module, weights, inputs)), (None, 0, 0), chunk_size=chunk)
+def without_privacy(network, kernels, chunk):
+    network = copy.deepcopy(network)
+    optimizer = torch.optim.SGD(trained_in(network, kernels), 0)
 
     def step(examples):
         optimizer.zero_grad()
-        with torch.no_grad():
-            found = rows({names[id(p)]: p.detach() for p in trained}, *views(examples))
-        for p in trained:
-            p.grad_sample = found[names[id(p)]]
+        for films, *targets in batches(examples, chunk):
+            loss(network(films), *targets).backward()
         optimizer.step()
-        return flatten(p.grad_sample[0] for p in trained)
 
     return step
 
 
-def with_mode(network, mode, chunk):
-    """Without the site's style code, which spares these modes a little work."""
-    inner = Segmentation(for_opacus(network))
-    trained, inner.batch = list(inner.parameters()), chunk
+def with_vmap(network, kernels, chunk):
+    network = for_opacus(network)
+    trained = trained_in(network, kernels)
+    names = {id(weight): name for name, weight in network.named_parameters()}
+    optimizer = DPOptimizer(torch.optim.SGD(trained, 0), **NOISE)
+
+    def own_loss(weights, film, *targets):
+        return loss(functional_call(network, weights, film[None]), *(one[None] for one in targets))
+
+    def step(examples):
+        first = None
+        for number, batch in enumerate(batches(examples, chunk), 1):
+            optimizer.zero_grad()
+            with torch.no_grad():
+                weights = {names[id(weight)]: weight.detach() for weight in trained}
+                found = vmap(grad(own_loss), (None, 0, 0, 0, 0))(weights, *batch)
+            for weight in trained:
+                weight.grad_sample = found[names[id(weight)]]
+            first = flatten(weight.grad_sample[0] for weight in trained) if first is None else first
+            optimizer.signal_skip_step(number * chunk < len(examples))
+            optimizer.step()
+        return first
+
+    return step
+
+
+def with_mode(network, kernels, chunk, mode):
+    network = for_opacus(network)
+    trained, inner = trained_in(network, kernels), Segmentation(network)
     if mode == "ghost":
         module = GradSampleModuleFastGradientClipping(inner, loss_reduction="sum")
         optimizer = DPOptimizerFastGradientClipping(torch.optim.SGD(trained, 0), **NOISE)
     else:
-        module, optimizer = (
-            wrap_model(inner, mode, loss_reduction="sum", batch_first=True),
-            DPOptimizer(torch.optim.SGD(trained, 0), **NOISE),
-        )
+        module = wrap_model(inner, mode, loss_reduction="sum", batch_first=True)
+        optimizer = DPOptimizer(torch.optim.SGD(trained, 0), **NOISE)
 
     def step(examples):
         first = None
-        for number, batch in enumerate(views(examples)[1].split(chunk), 1):
+        for number, (films, *targets) in enumerate(batches(examples, chunk), 1):
             optimizer.zero_grad()
-            logits = module(batch[:, :1])
-            each = torch.stack([supervised(z[None], one[None, 1:]) for z, one in zip(logits, batch, strict=True)])
-            each.sum().backward(retain_graph=mode == "ghost")
+            logits = module(films)
             if mode == "ghost":
+                rows = zip(logits, *targets, strict=True)
+                each = torch.stack([loss(*(part[None] for part in row)) for row in rows])
+                each.sum().backward(retain_graph=True)
                 found = module.get_norm_sample()[0]
                 optimizer.zero_grad()
                 module.disable_hooks()
                 (each * module.get_clipping_coef().detach()).sum().backward()
                 module.enable_hooks()
             else:
-                found = flatten(p.grad_sample[0] for p in trained)
+                (len(films) * loss(logits, *targets)).backward()
+                found = flatten(weight.grad_sample[0] for weight in trained)
             first = found if first is None else first
             optimizer.signal_skip_step(number * chunk < len(examples))
             optimizer.step()
@@ -166,42 +164,56 @@ def with_mode(network, mode, chunk):
 
 
 def throughput(step, examples):
-    seconds = []
+    """Patients a second, and processor milliseconds a patient."""
+    seconds, spent = [], []
     for _ in range(REPEATS):
-        start = time.monotonic()
+        start, used = time.monotonic(), time.process_time()
         step(examples)
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
         seconds.append(time.monotonic() - start)
-    return len(examples) / statistics.median(seconds)
+        spent.append(time.process_time() - used)
+    return len(examples) / statistics.median(seconds), 1000 * statistics.median(spent) / len(examples)
 
 
-def compare(network, examples, translating):
-    objective = Objective(copy.deepcopy(network), DEFAULT, 0, translating=translating)
-    gradient, plan = objective.gradient(examples[0], 0), calibrate("0" * 16, 1, 1, sample_rate=1)
-    ours = throughput(lambda some: private_step(objective, [[lambda e=e: e] for e in some], plan, PATIENTS), examples)
-    print(f"{'With' if translating else 'Without'} the translator, on {DEVICE}. pleura: {ours:.1f} patients/s")
-    # Opacus's layer-wise modes cannot follow the gradient penalty, or a layer that sees two views of a patient.
-    for mode in ["vmap"] if translating else ["vmap", "hooks", "functorch", "ew", "ghost"]:
+def ours(objective, examples):
+    plan, threads = calibrate("0" * 16, 1, 1, sample_rate=1), torch.get_num_threads()
+    torch.set_num_threads(1)  # as a node does
+    found = throughput(lambda some: private_step(objective, [[lambda e=e: e] for e in some], plan, 10**6), examples)
+    torch.set_num_threads(threads)
+    return found
+
+
+def compare(network, examples, kernels):
+    objective = objective_of(copy.deepcopy(network), kernels)
+    gradient = torch.cat(objective.gradients(examples[:1], [0])[0][:-1])
+    rate, cost = ours(objective, examples)
+    print(f"{'With' if kernels else 'Without'} kernels, on {DEVICE}. pleura: {rate:.1f} patients/s, {cost:.1f} ms")
+    for mode in ("no privacy", "vmap", "hooks", "functorch", "ew", "ghost"):
         for chunk in (4, 16):
             try:
-                step = with_vmap(network, translating, chunk) if mode == "vmap" else with_mode(network, mode, chunk)
+                make = {"no privacy": without_privacy, "vmap": with_vmap}.get(mode)
+                step = make(network, kernels, chunk) if make else with_mode(network, kernels, chunk, mode)
                 found = step(examples[:chunk])
             except Exception as error:
                 print(f"  {mode}, {chunk} at once: fails ({str(error)[:80]})")
                 continue
-            expected = {"vmap": torch.cat(gradient), "ghost": gradient[0].norm()}.get(mode, gradient[0])
-            error, theirs = (found - expected).norm() / expected.norm(), throughput(step, examples)
-            verdict = f"pleura is {ours / theirs:.2f} times as fast" if error < 0.01 else f"wrong by {error:.0%}"
-            print(f"  {mode}, {chunk} at once: {theirs:.1f} patients/s; {verdict}", flush=True)
+            expected = gradient.norm() if mode == "ghost" else gradient
+            error = 0 if found is None else (found - expected).norm() / expected.norm()
+            theirs, their_cost = throughput(step, examples)
+            verdict = f"pleura is {rate / theirs:.2f} times as fast" if error < 0.01 else f"wrong by {error:.0%}"
+            print(f"  {mode}, {chunk} at once: {theirs:.1f} patients/s, {their_cost:.1f} ms; {verdict}", flush=True)
 
 
 def main():
     warnings.simplefilter("ignore")
-    network = Model.load().grown(DEFAULT, ("here", "there")).to(DEVICE)
+    reuse_freed_memory()
+    network = START.grown(STRUCTURES, ("here", "there")).to(DEVICE)
     examples = [Example.phantom(seed) for seed in range(PATIENTS)]
-    for translating in (False, True):
-        compare(network, examples, translating)
+    for kernels in (False, True):
+        compare(network, examples, kernels)
+    rate, cost = ours(objective_of(network, False, translating=True), examples)
+    print(f"With the translator, pleura: {rate:.1f} patients/s, {cost:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from common import arguments, as_dicom, fresh, labelled, linked, measured, peak_
 from pydicom import uid
 from pynetdicom import AE, evt
 
+from pleura_coordinator.admin.planning import MIN_ROUNDS as ROUNDS
 from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import RunFolder, RunState
@@ -18,7 +19,7 @@ from pleura_node.privacy.events import Charged, Limits, Sent, Trained
 from pleura_node.privacy.ledger import Ledger
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.model.card import STARTING_WEIGHTS
-from pleura_shared.protocol.messages import ROUNDS, Plan, Update
+from pleura_shared.protocol.messages import Plan, Update
 from processes import free_port
 from support import COMMAND, is_open, wait_for
 
@@ -122,6 +123,8 @@ def cases(options):
         "download": ((1,), lambda _: command("download", "--out", out())),
         "demo": ((1,), lambda _: command("demo", "--out", out())),
         "segment": (films, lambda n: command("segment", dicom(n), "--out", out())),
+        "coordinator plan": ((1,), lambda _: command("coordinator", "plan", "--patients=250,250,250")),
+        "export": ((1,), lambda _: command("export", "--out", out().with_suffix(".onnx"))),
         "listen": (films, lambda n: listen(dicom(n), out())),
         "translate": (
             films,

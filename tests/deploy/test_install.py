@@ -40,7 +40,10 @@ def test_the_demo_from_a_wheel_of_the_files_that_the_dockerfile_copies(tmp_path)
     subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, tmp_path / "source"], check=True)
     pleura, demo = installed(next(tmp_path.glob("*.whl")), tmp_path), tmp_path / "pleura-demo"
 
-    assert str(demo / "results" / "report.html") in pleura("demo")
+    printed = pleura("demo")
+    assert str(demo / "results" / "report.html") in printed
+    at_the_start, federated = map(float, re.search(r"was (\S+) at the start, (\S+) after", printed).groups())
+    assert federated > at_the_start
     assert sum(bool(row["seg"]) for row in read_results(demo / "results").values()) >= 10
     assert len(read_card(demo / "adapted.safetensors").totals()) == 3
     assert "0 skipped" in pleura("segment", demo / "hospitals" / "recipient" / "images", "--out", "again")

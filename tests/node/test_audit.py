@@ -26,7 +26,7 @@ def test_the_audit_catches_missing_clipping(monkeypatch):
         for vector in optimizer.params:
             vector.summed_grad = vector.grad_sample.sum(0) + (0 if vector.summed_grad is None else vector.summed_grad)
 
-    monkeypatch.setattr(mechanism, "patient_gradient", lambda objective, patient: objective.gradient(patient[0](), 0))
+    monkeypatch.setattr(mechanism, "clipped", lambda gradient, _: gradient)
     monkeypatch.setattr(mechanism.PatientOptimizer, "clip_and_accumulate", unclipped_sum)
     assert not audit(1.0, trials=60).passed
 

@@ -125,7 +125,7 @@ def test_a_site_whose_step_would_fail_pays_nothing(home, monkeypatch):
     shutil.rmtree(node.cache)
     for instruction in (Offer(plan=plan_of()), round_of(plan_of())):
         assert ask(home, instruction, check_films=node.check_cache) == Refusal(code=Code.FAILED)
-    monkeypatch.setattr(boundary.Objective, "gradient", fail)
+    monkeypatch.setattr(boundary.Objective, "gradients", fail)
     assert ask(home, round_of(plan_of())) == Refusal(code=Code.FAILED)
     assert spent(home) == 0
 

@@ -86,7 +86,8 @@ def test_the_step_equals_a_plain_loop_over_patients(monkeypatch, translating):
     }
     expected = 0
     for example in examples:
-        generator_loss, judge_loss = plain.losses(example, 7)
+        (lesson,), (generator_loss, judge_loss) = plain.lessons([example], [7]), plain.translator_losses(example, 7)
+        generator_loss = lesson.loss(plain.network(lesson.film[None], plain.heads)) + (generator_loss or 0)
         clipped = []
         for group in plain.groups:
             plain.network.zero_grad()
@@ -98,6 +99,22 @@ def test_the_step_equals_a_plain_loop_over_patients(monkeypatch, translating):
     found = released_sum(objective_of(translating), [[lambda one=one: one] for one in examples])
     assert (found - expected).norm() < 0.002 * expected.norm()
     assert sum(group.share for group in plain.groups) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("translating", [False, True])
+def test_not_one_bit_of_a_gradient_depends_on_who_else_was_drawn(monkeypatch, translating):
+    fix_the_dice(monkeypatch, 5)
+    objective, own = objective_of(translating), Example.phantom(0)
+    others = [Example.phantom(1), Example(own.image * torch.nan, {}), Example(own.image[:, :9], {})]
+
+    def among(before, after):
+        patients = [[lambda one=one: one] for one in (*before, own, *after)]
+        return torch.cat(list(mechanism.clipped_gradients(objective, patients))[len(before)])
+
+    alone = among([], [])
+    assert alone.any()
+    for before, after in [(others[:2], others[:1]), (others[:1] * (mechanism.BATCH - 1), []), ([], others)]:
+        assert torch.equal(among(before, after), alone)
 
 
 def test_weights_outside_the_groups_do_not_move():

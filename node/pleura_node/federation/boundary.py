@@ -147,7 +147,7 @@ class Boundary:
             return run.charge
         check_conditions(tx.account, plan, secure=bool(asked.peers))
         self._check_films()
-        objective.gradient(Example.phantom(0), seed=0)  # a machine that cannot train raises here, and pays nothing
+        objective.gradients([Example.phantom(0)], [0])  # a machine that cannot train raises here, and pays nothing
         charge = Charged(
             plan=plan,
             epsilon=epsilon_of(plan),

@@ -6,7 +6,7 @@ nearly the whole ε at once, with every patient drawn, which is where an attack 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -55,11 +55,15 @@ class AuditResult(Record):
 
 class _WithCanary(Objective):
     canary: Example
+    known: dict[int, list[Tensor]]
 
-    def gradient(self, example: Example, seed: int) -> list[Tensor]:
-        if example is self.canary:
-            return [_CANARY_SIZE * part for part in super().gradient(example, seed=0)]
-        return super().gradient(example, seed)
+    def gradients(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[list[Tensor]]:
+        """Each film's is worked out once, for every trial starts from the same weights."""
+        for example in examples:
+            if id(example) not in self.known:
+                size = _CANARY_SIZE if example is self.canary else 1
+                self.known[id(example)] = [size * part for part in super().gradients([example], [0])[0]]
+        return [self.known[id(example)] for example in examples]
 
 
 class _HugeGains(Scorer):
@@ -76,7 +80,7 @@ def audit(epsilon: float = 1.0, trials: int = 200) -> AuditResult:
     }
     pairs = trials // 2
     observed = [[(one(False), one(True)) for one in attacks.values()] for _ in track(range(pairs), "Auditing", pairs)]
-    releases = {name: lower_bound(*own) for name, own in zip(attacks, np.moveaxis(observed, 0, -1), strict=True)}
+    releases = {name: lower_bound(*own) for name, own in zip(attacks, np.array(observed).transpose(1, 2, 0), strict=True)}
     return AuditResult(
         claimed_epsilon=epsilon_of(plan),
         lower_bound=max(releases.values()),
@@ -109,11 +113,12 @@ def _attack_on_a_step(plan: Plan) -> Attack:
         translating=True,
         kernels=True,
     )
+    objective.known = {}
     other, mislabelled = Example.phantom(1), Example.phantom(2)
     objective.canary = Example(mislabelled.image, {name: 1 - mask for name, mask in mislabelled.masks.items()})
     parameters = [parameter for group in objective.groups for parameter in group.parameters]
     start = flatten(parameters)
-    aims = zip(objective.gradient(objective.canary, 0), objective.groups, strict=True)
+    aims = zip(objective.gradients([objective.canary], [0])[0], objective.groups, strict=True)
     direction = torch.cat([-part / part.norm() * group.share / group.rate for part, group in aims])
 
     def observe(with_canary: bool) -> float:

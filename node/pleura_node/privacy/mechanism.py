@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from pleura_node.parallel import in_parallel
 from pleura_node.privacy import randomness
 from pleura_node.training.example import Example
+from pleura_node.training.groups import Group
 from pleura_node.training.objective import Objective
 from pleura_shared.imports import root_logger_kept
+from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.weights import assign, flatten
 from pleura_shared.protocol.messages import MAX_PATIENTS, Plan
 
@@ -22,6 +25,8 @@ with root_logger_kept():
 CLIPPING_BOUND = 1.0
 GRID_STEPS = 65536  # to one standard deviation of the noise
 MIN_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by
+BATCH = 8  # films that go through the network together
+_BLANK = Example(torch.full((1, SIDE, SIDE), 0.5), {})
 Patient = Sequence[Callable[[], Example]]  # a way to load each of their films
 log = logging.getLogger(__name__)
 
@@ -55,26 +60,38 @@ def noised_sum(total: Tensor, deviation: float) -> Tensor:
 
 
 def clipped_gradients(objective: Objective, patients: Iterable[Patient]) -> Iterator[list[Tensor]]:
-    return in_parallel(partial(patient_gradient, objective), patients)
+    remaining = iter(patients)
+    batches = iter(lambda: [secrets.choice(patient) for patient in islice(remaining, BATCH)], [])
+    return chain.from_iterable(in_parallel(partial(_batch_gradients, objective), batches))
 
 
-def patient_gradient(objective: Objective, patient: Patient) -> list[Tensor]:
-    """The gradient on one of the patient's films, clipped group by group. It is zero if anything goes wrong.
+def _batch_gradients(objective: Objective, films: Sequence[Callable[[], Example]]) -> list[list[Tensor]]:
+    """Each is of another patient. A gradient is zero if anything goes wrong with that film.
 
-    A fault must not reach the coordinator, for it would show that this patient is here and was drawn.
+    A fault must not reach the coordinator, for it would show that this patient is here and was drawn. A batch is always
+    filled to one size, since even rounding must not depend on who else was drawn.
     """
     torch.set_flush_denormal(True)  # or chosen weights could make one patient slow, which the coordinator would see
     try:
-        gradient = objective.gradient(secrets.choice(patient)(), secrets.randbits(32))
-        norms = torch.stack([part.norm() for part in gradient])
-        if norms.isfinite().all():
-            return [
-                part * (CLIPPING_BOUND * group.share**0.5 / norm.clamp(min=group.threshold))
-                for part, norm, group in zip(gradient, norms, objective.groups, strict=True)
-            ]
+        examples = [load() for load in films]
+        examples += [_BLANK] * (BATCH - len(films))
+        found = objective.gradients(examples, [secrets.randbits(32) for _ in examples])
+        return [clipped(gradient, objective.groups) for gradient in found[: len(films)]]
     except Exception:
+        if len(films) > 1:
+            return [gradient for film in films for gradient in _batch_gradients(objective, [film])]
         log.exception("A film was left out of this step.")
-    return [torch.zeros_like(flatten(group.parameters)) for group in objective.groups]
+        return [[torch.zeros_like(flatten(group.parameters)) for group in objective.groups]]
+
+
+def clipped(gradient: list[Tensor], groups: Sequence[Group]) -> list[Tensor]:
+    norms = torch.stack([part.norm() for part in gradient])
+    if not norms.isfinite().all():
+        return [torch.zeros_like(part) for part in gradient]
+    return [
+        part * (CLIPPING_BOUND * group.share**0.5 / norm.clamp(min=group.threshold))
+        for part, norm, group in zip(gradient, norms, groups, strict=True)
+    ]
 
 
 class PatientOptimizer(DPOptimizer):

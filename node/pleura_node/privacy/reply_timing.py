@@ -10,15 +10,16 @@ from functools import partial
 
 from pleura_node.parallel import WORKERS
 from pleura_node.privacy.gains import Scorer
-from pleura_node.privacy.mechanism import Patient, clipped_gradients
+from pleura_node.privacy.mechanism import BATCH, Patient, clipped_gradients
 from pleura_node.training.example import Example
 from pleura_node.training.objective import Objective
 from pleura_shared.protocol.messages import Plan
 
 Work = Callable[[Iterable[Patient]], Iterator[object]]
 _DEVIATIONS = 4  # of the count's noise, and again of the sample's size
-_MIN_TIMED, _SHARE_TIMED = 3 * WORKERS, 0.06  # phantoms, the second as a share of the patients in the slot
-_HEADROOM = 0.2  # for the error in timing the fewest phantoms; it falls as more are timed
+_AT_ONCE = BATCH * WORKERS  # patients; fewer take as long
+_SHARE_TIMED = 0.06  # phantoms, for each patient that the slot allows for
+_HEADROOM = 0.15  # for the error in timing the fewest phantoms; it falls as more are timed
 _FIXED_SECONDS = 0.2  # for drawing the noise
 RESTART_SECONDS = 4.0
 log = logging.getLogger(__name__)
@@ -31,12 +32,16 @@ def most_drawn(plan: Plan, noised_patients: int, rate: float) -> float:
 
 
 def slot_seconds(patients: float, seconds_per_patient: float) -> float:
-    headroom = _HEADROOM * math.sqrt(_MIN_TIMED / _to_time(patients))
-    return _FIXED_SECONDS + (1 + headroom) * seconds_per_patient * patients
+    headroom = _HEADROOM * math.sqrt(_AT_ONCE / _to_time(patients))
+    return _FIXED_SECONDS + (1 + headroom) * seconds_per_patient * _rounded_up(patients)
 
 
 def _to_time(patients: float) -> int:
-    return max(_MIN_TIMED, round(_SHARE_TIMED * patients))
+    return _rounded_up(_SHARE_TIMED * patients)
+
+
+def _rounded_up(patients: float) -> int:
+    return _AT_ONCE * math.ceil(patients / _AT_ONCE)
 
 
 @contextmanager

@@ -57,7 +57,7 @@ class View:
             grey = grey + bend * grey * (1 - grey) * (2 * grey - 1)
         if rng.random() < 0.2 * self._strength:
             grain = np.float32(self._strength * rng.uniform(0, _MAX_GRAIN))
-            grey = np.add(grey, grain * rng.standard_normal(grey.shape, np.float32), dtype=np.float32)
+            grey += grain * rng.standard_normal(grey.shape, np.float32)
         return grey
 
     def _veiled(self, grey: Grey) -> Grey:

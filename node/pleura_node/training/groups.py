@@ -39,25 +39,26 @@ class Group:
 
 def learning_groups(
     network: CoDAFew, site: int, heads: Collection[int], new_heads: Collection[int], *, translating: bool, kernels: bool
-) -> tuple[list[Group], list[Group]]:
-    """Those that follow the generator's loss, and those that follow the discriminator's."""
+) -> tuple[list[Group], list[Group], list[Group]]:
+    """Those that follow the segmenter's loss, the generator's, and the discriminator's."""
     own, position = network.site_style(site), network.segmenter.position.weight
     trunk = _parameters(network.content, network.segmenter)
-    generator = [
+    segmenter = [
         (_NORMS, [one for one in trunk if one.ndim == 1 or one is position]),
         (_HEADS, _parameters(*(network.heads[index] for index in heads))),
         (_NEW_HEADS, _parameters(*(network.heads[index] for index in new_heads))),
     ]
+    generator = []
     discriminator = [(_STYLE_CODE, [own.style])]
     if kernels:
-        generator += [(_KERNELS, [one for one in trunk if one.ndim > 1 and one is not position])]
+        segmenter += [(_KERNELS, [one for one in trunk if one.ndim > 1 and one is not position])]
     if translating:
         judges = [network.site_style(index).head for index in range(len(network.looks))]
         generator += [(_TRANSLATOR, _parameters(network.style, network.decoder))]
         discriminator += [(_DISCRIMINATOR, _parameters(network.discriminator, *judges))]
         discriminator += [(_MEAN_FEATURE, [own.mean_feature])]
 
-    claims = sum(kind.claim for kind, parameters in generator + discriminator if parameters)
+    claims = sum(kind.claim for kind, parameters in segmenter + generator + discriminator if parameters)
 
     def groups(chosen: list[tuple[_Kind, list[nn.Parameter]]]) -> list[Group]:
         return [
@@ -66,7 +67,7 @@ def learning_groups(
             if parameters
         ]
 
-    return groups(generator), groups(discriminator)
+    return groups(segmenter), groups(generator), groups(discriminator)
 
 
 def _parameters(*modules: nn.Module) -> list[nn.Parameter]:

@@ -4,7 +4,8 @@ The paper takes a step for each loss, on batches from two sites. Here the other 
 `SiteStyle`, and the losses share one step, so a patient is clipped and noised once.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from pleura_node.training.augmentation import View
 from pleura_node.training.example import Example
 from pleura_node.training.groups import Group, learning_groups
+from pleura_node.training.per_patient import Trunk
 from pleura_node.training.teacher import Teacher
 from pleura_shared.model.losses import LOSS_SIDE, discriminator_loss, site_style_loss, supervised_loss
 from pleura_shared.model.networks import CoDAFew, resize
@@ -25,21 +27,20 @@ ADVERSARIAL = 0.005  # a discriminator trained under noise is a weak teacher
 FEATURE_MATCHING = 0.05
 
 
-class Targets(NamedTuple):
-    """What one film teaches, with an entry for each of the objective's heads."""
+class Lesson(NamedTuple):
+    """A view of one film, and what it teaches, with an entry for each of the objective's heads."""
 
+    film: Tensor
     masks: Tensor  # (heads, LOSS_SIDE, LOSS_SIDE), from 0 to 1
     weights: Tensor
     labelled: Tensor  # 1 for a label, and 0 for the teacher's mask
 
-    def loss(self, logits: Tensor, view: View) -> Tensor:
-        masks = view.moved(self.masks)
-        weights, labelled = self.weights.to(logits.device), self.labelled.to(logits.device)
-        return supervised_loss(logits, masks[None].to(logits.device), weights, cross_entropy=labelled)
+    def loss(self, logits: Tensor) -> Tensor:
+        return supervised_loss(logits, self.masks[None], self.weights, cross_entropy=self.labelled)
 
 
 class Objective:
-    """`groups` are the parameters that learn in this round. Only the labels of `declared` structures are used."""
+    """For one step from the present weights, of which `groups` learn. Only `declared` labels are used."""
 
     def __init__(
         self,
@@ -61,41 +62,73 @@ class Objective:
         self.heads = [structures.index(name) for name in self._names]
         known = [structures.index(name) for name in self.declared if name in teacher.structures]
         new = [structures.index(name) for name in self.declared if name not in teacher.structures]
-        self._generator, self._discriminator = learning_groups(
+        self._segmenter, self._generator, self._discriminator = learning_groups(
             network, site, known, new, translating=translating, kernels=kernels
         )
-        self.groups = self._generator + self._discriminator
+        self.groups = self._segmenter + self._generator + self._discriminator
+        self._learning = {weight for group in self._segmenter for weight in group.parameters}
+        self._learning_heads = [weight for weight in network.heads.parameters() if weight in self._learning]
 
-    def gradient(self, example: Example, seed: int) -> list[Tensor]:
-        """One flat gradient for each group. It depends on nothing but public weights, this film and the seed."""
-        generator, discriminator = self.losses(example, seed)
-        return _gradients(generator, self._generator) + _gradients(discriminator, self._discriminator)
+    @cached_property
+    def _trunk(self) -> Trunk:
+        return Trunk(self.network, self._learning)
 
-    def targets(self, example: Example) -> Targets:
-        """The teacher is asked whatever labels the film has, so that every film takes about as long."""
-        taught = dict(zip(self._taught, self.teacher.masks(example.image, self._taught, LOSS_SIDE), strict=True))
+    def gradients(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[list[Tensor]]:
+        """For each film, one flat gradient a group. It depends only on public weights, that film and its seed."""
+        found = self._segmenter_gradients(examples, seeds)
+        for own, example, seed in zip(found, examples, seeds, strict=True):
+            generator, discriminator = self.translator_losses(example, seed)
+            own += _gradients(generator, self._generator) + _gradients(discriminator, self._discriminator)
+        return found
+
+    def lessons(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[Lesson]:
+        """The teacher is asked whatever labels a film has, so that every film takes about as long."""
+        answers = self.teacher.sharpened(torch.stack([example.image for example in examples]), self._taught)
+        return [self._lesson(*one) for one in zip(examples, answers, seeds, strict=True)]
+
+    def _lesson(self, example: Example, answer: Tensor, seed: int) -> Lesson:
+        taught = dict(zip(self._taught, resize(answer[None], LOSS_SIDE)[0].sigmoid_(), strict=True))
         labels = {name: example.masks[name] for name in self.declared if name in example.masks}
-        masks, weights = torch.zeros(len(self._names), LOSS_SIDE, LOSS_SIDE), torch.zeros(len(self._names))
-        for index, name in enumerate(self._names):
+        masks, weights = torch.zeros(len(self._names), LOSS_SIDE, LOSS_SIDE), []
+        for mask, name in zip(masks, self._names, strict=True):
             if name in labels:
-                masks[index], weights[index] = resize(labels[name][None, None], LOSS_SIDE), structure(name).loss_weight
+                mask[:] = resize(labels[name][None, None], LOSS_SIDE)[0, 0]
+                weights.append(structure(name).loss_weight)
             elif name in taught:
-                share = structure(name).pretraining_weight ** 0.5
-                masks[index], weights[index] = taught[name], share * (TAUGHT if labels else 1)
-        return Targets(masks, weights, torch.tensor([float(name in labels) for name in self._names]))
+                mask[:] = taught[name]
+                weights.append(structure(name).pretraining_weight ** 0.5 * (TAUGHT if labels else 1))
+            else:
+                weights.append(0.0)
+        view = View(seed, hard=not labels)  # on an easy view, the student already agrees with its teacher
+        labelled = torch.tensor([float(name in labels) for name in self._names])
+        parts = view.film(example.image), view.moved(masks), torch.tensor(weights), labelled
+        return Lesson(*(part.to(self.teacher.device) for part in parts))
 
-    def losses(self, example: Example, seed: int) -> tuple[Tensor, Tensor]:
-        """What the generator and segmenter minimise, and what the discriminator and this site's style do."""
+    def _segmenter_gradients(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[list[Tensor]]:
+        """The trunk takes the films together, which is far quicker. The heads and the loss take them one by one."""
+        lessons = self.lessons(examples, seeds)
+        features, calls = self._trunk(self.network.at_own_size(torch.stack([lesson.film for lesson in lessons])))
+        slopes, of_heads = [], []
+        for row, lesson in enumerate(lessons):
+            fine, coarse = (one[row : row + 1].detach().requires_grad_() for one in features)
+            loss = lesson.loss(self.network.from_features(fine, coarse, self.heads))
+            at_fine, at_coarse, *at_heads = torch.autograd.grad(loss, [fine, coarse, *self._learning_heads])
+            slopes.append((at_fine, at_coarse))
+            of_heads.append(at_heads)
+        rows = self._trunk.gradients(features, [torch.cat(level) for level in zip(*slopes, strict=True)], calls)
+        rows |= zip(self._learning_heads, map(torch.stack, zip(*of_heads, strict=True)), strict=True)
+        flat = [torch.cat([rows[weight].flatten(1) for weight in group.parameters], 1) for group in self._segmenter]
+        return [list(own) for own in zip(*flat, strict=True)]
+
+    def translator_losses(self, example: Example, seed: int) -> tuple[Tensor | None, Tensor]:
+        """What the generator minimises, if it learns; and what the discriminator and this site's style do."""
         network, here, there = self.network, self.site, self.others[seed % len(self.others)]
-        targets, device = self.targets(example), self.teacher.device
-        view = View(seed, hard=not targets.labelled.any())  # on an easy view, the student already agrees
-        supervised = targets.loss(network(view.film(example.image)[None].to(device), self.heads), view)
-        film = network.at_own_size(example.image[None].to(device))
+        film = network.at_own_size(example.image[None].to(self.teacher.device))
         with torch.set_grad_enabled(self.translating):
             style = network.style(film)
         own, other = network.site_style(here), network.site_style(there)
         if not self.translating:
-            return supervised, site_style_loss(network, here, style, own.mean_feature[None])
+            return None, site_style_loss(network, here, style, own.mean_feature[None])
 
         with torch.no_grad():  # the encoder's share of the clipping bound is kept for segmentation
             content = network.content(film).repeat(2, 1, 1, 1)
@@ -111,10 +144,12 @@ class Objective:
             + FEATURE_MATCHING * (features.mean((2, 3)) - wanted).abs().mean(1).sum()
         )
         own_style = site_style_loss(network, here, style, real_feature)
-        return supervised + generator, discriminator_loss(network, film, here, translated, there) + own_style
+        return generator, discriminator_loss(network, film, here, translated, there) + own_style
 
 
-def _gradients(loss: Tensor, groups: list[Group]) -> list[Tensor]:
+def _gradients(loss: Tensor | None, groups: list[Group]) -> list[Tensor]:
+    if loss is None:
+        return []
     parameters = [parameter for group in groups for parameter in group.parameters]
     found = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
     return [flatten(next(found) for _ in group.parameters) for group in groups]

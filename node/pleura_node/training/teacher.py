@@ -11,7 +11,6 @@ from torch import Tensor
 from pleura_node.imaging.film import Grey
 from pleura_shared.device import best_device
 from pleura_shared.model.file import Model
-from pleura_shared.model.networks import resize
 from pleura_shared.model.segmentation import SegmentationModule
 
 ZOOMS = (1.0, 0.9, 1.1)
@@ -51,10 +50,9 @@ class Teacher:
         self.one_look = SegmentationModule(model, self.structures).to(self.device).coarse_logits
 
     @torch.no_grad()
-    def masks(self, image: Tensor, names: Sequence[str], side: int) -> Tensor:
-        """(names, side, side) on the CPU, from 0 to 1, for one film."""
-        logits = self.one_look(image[None].to(self.device), names)
-        return (SHARPENING * resize(logits, side)[0]).sigmoid().cpu()
+    def sharpened(self, films: Tensor, names: Sequence[str]) -> Tensor:
+        """(films, names, side, side) logits on the CPU, at the network's own size."""
+        return SHARPENING * self.one_look(films.to(self.device), names).cpu()
 
 
 def _zoom(plane: Grey, zoom: float) -> NDArray:

@@ -138,7 +138,8 @@ class Segmenter(nn.Module):
         """The decoder's features, the finest first."""
         levels = [content, self.down[0](content)]
         axis = torch.linspace(-1, 1, levels[1].shape[-1], device=content.device)
-        levels[1] = levels[1] + self.position(torch.stack(torch.meshgrid(axis, axis, indexing="ij"))[None])
+        grid = torch.stack(torch.meshgrid(axis, axis, indexing="ij")).expand(content.shape[0], -1, -1, -1)
+        levels[1] = levels[1] + self.position(grid)
         for down in self.down[1:]:
             levels.append(down(levels[-1]))
         for i in reversed(range(len(self.up))):
@@ -164,12 +165,13 @@ class CoDAFew(nn.Module):
         return planes if planes.shape[-1] == self.side else functional.adaptive_avg_pool2d(planes, self.side)
 
     def logits(self, content: Tensor, heads: Sequence[int] | None = None) -> Tensor:
-        """(batch, structures, side / 4, side / 4). Enlarge them bilinearly to the grid that is wanted.
-
-        A convolution with one output costs about as much as one with eight, so the heads run as one.
-        """
-        chosen = [cast(StructureHead, self.heads[i]) for i in (range(len(self.heads)) if heads is None else heads)]
+        """(batch, structures, side / 4, side / 4). Enlarge them bilinearly to the grid that is wanted."""
         fine, coarse = self.segmenter(content)
+        return self.from_features(fine, coarse, heads)
+
+    def from_features(self, fine: Tensor, coarse: Tensor, heads: Sequence[int] | None = None) -> Tensor:
+        """A convolution with one output costs about as much as one with eight, so the heads run as one."""
+        chosen = [cast(StructureHead, self.heads[i]) for i in (range(len(self.heads)) if heads is None else heads)]
         context = _as_one([head.coarse for head in chosen], coarse)
         return (_as_one([head.fine for head in chosen], fine) + resize(context, fine.shape[-1])).contiguous()
 
