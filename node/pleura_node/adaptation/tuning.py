@@ -74,7 +74,9 @@ def train(
         with torch.no_grad():
             content = trained.content(trained.at_own_size(films))
         optimizer.zero_grad()
-        supervised_loss(trained.logits(content, list(heads.values())), masks, labelled, robust=stage.robust).backward()
+        supervised_loss(
+            trained.logits(content, list(heads.values())), masks, labelled, cross_entropy=float(not stage.robust)
+        ).backward()
         torch.nn.utils.clip_grad_norm_(trained.parameters(), 1.0, foreach=True)
         optimizer.step()
         schedule.step()

@@ -80,7 +80,9 @@ def audit(epsilon: float = 1.0, trials: int = 200) -> AuditResult:
     }
     pairs = trials // 2
     observed = [[(one(False), one(True)) for one in attacks.values()] for _ in track(range(pairs), "Auditing", pairs)]
-    releases = {name: lower_bound(*own) for name, own in zip(attacks, np.array(observed).transpose(1, 2, 0), strict=True)}
+    releases = {
+        name: lower_bound(*own) for name, own in zip(attacks, np.array(observed).transpose(1, 2, 0), strict=True)
+    }
     return AuditResult(
         claimed_epsilon=epsilon_of(plan),
         lower_bound=max(releases.values()),
