@@ -67,7 +67,7 @@ def test_clip_has_quick_gelu_and_equals_open_clips_own_on_words_and_images():
 
 
 def test_clips_masks_of_real_films_follow_the_words_and_gain_from_the_crop(public_data):
-    folder, backbone = LabelledFolder(public_data / "cxr" / "montgomery"), backbones.Federated(Model.load())
+    folder, backbone = LabelledFolder(public_data / "cxr" / "montgomery"), backbones.Federated(Model.load().network)
     labeller, scores = PseudoLabeller(["left lung", "shoulder"], ("lungs",), 224), []
     for film in map(folder.read, list(folder.images)[:3]):
         image = film.example().image[None].to(best_device())

@@ -17,7 +17,7 @@ from pleura_shared.model.file import Model
 from pleura_shared.progress import say
 
 FOLDS = 3
-_GAP_CLOSED = 0.5  # by two more films, times the number of films that there then are
+_GAP_CLOSED = 0.5  # after K films, two more close this / (K + 2) of the gap between fitted films and others
 
 
 def cross_validate(start: Model, labelled: list[PatientFilm]) -> dict[str, Score]:

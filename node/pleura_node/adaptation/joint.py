@@ -14,6 +14,7 @@ from pleura_node.tvgtanet.presets import DEFAULT
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
+from pleura_shared.progress import say
 
 
 def adapt_jointly(
@@ -21,10 +22,13 @@ def adapt_jointly(
 ) -> tuple[Model, list[str]]:
     """The adapted model, and what was decided on the way."""
     groups = plan(start, labelled)
-    structures = tuple(name for group in groups for name in group.heads)
-    candidates = candidate_prompts(structures, prompts, DEFAULT, start.card.structures)
+    beginnings = {name: one for group in groups for name, one in group.beginnings.items()}
+    for name, one in beginnings.items():
+        if one.head not in (name, None):
+            say(f"Your labels of the {name} are most like the model's {one.head}, so it begins from those.")
+    candidates = candidate_prompts(tuple(beginnings), prompts, DEFAULT, start.card.structures)
     supports = labelled or own_best_masks(Predictor(start), unlabelled)
-    branch, fits = fit_tvgtanet(Federated(start), supports, unlabelled[::-1], candidates, DEFAULT, crf)
+    branch, fits = fit_tvgtanet(Federated(start.network), supports, unlabelled[::-1], candidates, DEFAULT, crf)
 
     model = start
     decisions = [] if labelled else [f"No film is labelled, so the model's {len(supports)} surest masks stood in."]
@@ -59,10 +63,8 @@ def own_best_masks(predictor: Predictor, films: list[Example]) -> list[Example]:
     for film in films:
         found = predictor(film.image[0].numpy())
         if is_trustworthy(found):
-            scored.append((sum(one.confidence for one in found.values()), film, {n: found[n].mask for n in found}))
+            masks = {name: torch.from_numpy(one.mask).float() for name, one in found.items() if one.mask.any()}
+            scored.append((sum(one.confidence for one in found.values()), Example(film.image, masks)))
     if not scored:
         raise PleuraError("No film is labelled, and the model is sure of none of its own masks. Label one or more.")
-    return [
-        Example(film.image, {name: torch.from_numpy(mask).float() for name, mask in masks.items() if mask.any()})
-        for _, film, masks in sorted(scored, key=lambda one: -one[0])[:SUPPORTS]
-    ]
+    return [example for _, example in sorted(scored, key=lambda pair: -pair[0])[:SUPPORTS]]

@@ -13,7 +13,7 @@ from torchvision.transforms.functional import normalize
 from pleura_node.tvgtanet.downloads import RESNET
 from pleura_shared.device import best_device
 from pleura_shared.model.file import Model
-from pleura_shared.model.networks import resize
+from pleura_shared.model.networks import CoDAFew, resize
 from pleura_shared.model.segmentation import SegmentationModule
 
 Box = tuple[slice, slice]  # rows and columns
@@ -29,8 +29,9 @@ class Federated:
 
     SIDE = 48
 
-    def __init__(self, model: Model) -> None:
-        self._network, self._lungs = model.network, SegmentationModule(model, ("lungs",)).to(best_device())
+    def __init__(self, network: CoDAFew) -> None:
+        self._network = network.to(best_device())
+        self._lungs = SegmentationModule(Model.load(), ("lungs",)).to(best_device())
 
     @torch.no_grad()
     def subject(self, image: Tensor) -> Box:
