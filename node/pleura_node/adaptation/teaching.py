@@ -17,7 +17,7 @@ from pleura_shared.model.dimensions import SIDE
 from pleura_shared.model.networks import CoDAFew, resize
 from pleura_shared.progress import track
 
-TEACHING = Stage("Teaching", 1e-3, first_steps=8, steps_a_film=5, max_steps=140, robust=True)
+TEACHING = Stage("Teaching", 1e-3, first_steps=8, steps_a_film=5, max_steps=140, cross_entropy=0)
 MAX_UNLABELLED = 64
 _DOUBTED = 0.3  # of the films: those where the teacher is least sure of a structure do not teach it
 _VOTE, _VOTE_IF_FAR = 0.15, 0.3

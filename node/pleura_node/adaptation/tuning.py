@@ -27,7 +27,7 @@ class Stage:
     first_steps: int
     steps_a_film: int
     max_steps: int
-    robust: bool = False  # whether the loss is Dice alone
+    cross_entropy: float = 1  # its weight beside the Dice loss
 
     def steps(self, films: int) -> int:
         return min(self.max_steps, self.first_steps + self.steps_a_film * films)
@@ -74,9 +74,8 @@ def train(
         with torch.no_grad():
             content = trained.content(trained.at_own_size(films))
         optimizer.zero_grad()
-        supervised_loss(
-            trained.logits(content, list(heads.values())), masks, labelled, cross_entropy=float(not stage.robust)
-        ).backward()
+        logits = trained.logits(content, list(heads.values()))
+        supervised_loss(logits, masks, labelled, cross_entropy=stage.cross_entropy).backward()
         torch.nn.utils.clip_grad_norm_(trained.parameters(), 1.0, foreach=True)
         optimizer.step()
         schedule.step()
