@@ -69,8 +69,8 @@ def _read_labelled(labelled: Labelled, input_format: InputFormat) -> tuple[list[
             notes += empty_masks_in_words(image_id, film.empty)
         if film and film.masks:
             tagged = labelled.identity(image_id).patient if isinstance(labelled, LabelledFolder) else None
-            example = film.example()
-            films.append(PatientFilm(example.image, example.masks, listed.get(image_id) or tagged or image_id))
+            seen = film.example()
+            films.append(PatientFilm(seen.image, seen.masks, listed.get(image_id) or tagged or image_id))
         else:
             spare.append(partial(labelled.film, image_id))
         if len(films) > MAX_LABELLED:

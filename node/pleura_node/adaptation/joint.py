@@ -33,7 +33,7 @@ def adapt_jointly(
     model = start
     decisions = [] if labelled else [f"No film is labelled, so the model's {len(supports)} surest masks stood in."]
     for group in groups:
-        votes = {name: vote(fits[name].fit, group.share) for name in group.heads}
+        votes = {name: vote(fits[name].fit) for name in group.heads}
         student = teach(Teacher(tune(group, labelled), group, branch, votes), labelled, unlabelled)
         model = succeeded(model, group, student, labelled, unlabelled)
         for name, beginning in group.beginnings.items():

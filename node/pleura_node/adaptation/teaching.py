@@ -20,13 +20,13 @@ from pleura_shared.progress import track
 TEACHING = Stage("Teaching", 1e-3, first_steps=8, steps_a_film=5, max_steps=140, cross_entropy=0)
 MAX_UNLABELLED = 64
 _DOUBTED = 0.3  # of the films: those where the teacher is least sure of a structure do not teach it
-_VOTE, _VOTE_IF_FAR = 0.15, 0.3
+_VOTE = 0.15
 _USELESS_AND_GOOD = (0.4, 0.8)  # TVGTANet's vote rises between these fits
 
 
-def vote(fit: float, moved: float) -> float:
-    """TVGTANet's share of the fused logits, from its fit to its supports, and how far tuning had to move."""
-    return float(np.interp(fit, _USELESS_AND_GOOD, (0, _VOTE_IF_FAR if moved == 1 else _VOTE)))
+def vote(fit: float) -> float:
+    """TVGTANet's share of the fused logits, from its fit to its supports."""
+    return float(np.interp(fit, _USELESS_AND_GOOD, (0, _VOTE)))
 
 
 @dataclass(frozen=True)
