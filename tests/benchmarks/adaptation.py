@@ -195,8 +195,10 @@ def speed(options):
     linked([source / "lungs" / f"{first.stem}.png"], task / "lungs", 1)
     unlabelled = "--unlabelled", linked(others, options.work / "unlabelled", 32)
     model = ["--model", options.model] if options.model else []
-    runs = {"no other film": model, "32 unlabelled": [*model, *unlabelled], "paper": ["--preset", "paper", *unlabelled]}
-    for name, extra in list(runs.items())[: options.draws]:
+    runs = {"no other film": model, "32 unlabelled": [*model, *unlabelled]}
+    if options.paper:
+        runs["paper"] = ["--preset", "paper", *unlabelled]
+    for name, extra in runs.items():
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         peak = measured("-m", "pleura", "adapt", task, "--out", options.work / "adapted.safetensors", *extra)[1]
         print(f"{name}: {sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before:.1f} CPU s, {peak:.2f} GB")
@@ -216,6 +218,7 @@ def main():
     parser.add_argument("--cases", type=int, nargs="+", help="their places in the list, from 0")
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="of the first draw")
+    parser.add_argument("--paper", action="store_true", help="also time that preset")
     options = parser.parse_args()
     jobs[options.part](options)
 
