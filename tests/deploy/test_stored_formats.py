@@ -19,7 +19,7 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.model.card import METADATA_KEY, read_card
 from pleura_shared.model.file import Model
 from pleura_shared.model.signature import read_signer
-from support import ROOT, overlap, phantom, wait_for
+from support import ROOT, overlap, phantom, pleura, wait_for
 
 
 @pytest.fixture(params=sorted((ROOT / "tests" / "samples").glob("*.tar.xz")), ids=lambda path: path.name)
@@ -40,7 +40,7 @@ def test_models_segment_and_keep_their_record(stored):
     assert RunFolder(stored).read_padded_sum(1).total == bytes(range(16))
 
 
-def test_the_site_and_its_coordinator_finish_the_run_that_they_had_begun(stored, start, phantom_site):
+def test_the_site_and_its_coordinator_finish_the_run_that_they_had_begun_and_train_on(stored, start, phantom_site):
     hub, node = CoordinatorHome(stored / "coordinator"), NodeHome(stored / "node")
     before = admin.status(node.root)
     assert (before["witnessed"], [run["rounds_sent"] for run in before["runs"]]) == (True, [1, 1])
@@ -59,6 +59,13 @@ def test_the_site_and_its_coordinator_finish_the_run_that_they_had_begun(stored,
     with closing(sqlite3.connect(node.ledger_file)) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (2,)
     assert "2 of 2 rounds" in read_card(all_runs(hub.root)[1].result).origin[-1]
+
+    options = "--model", all_runs(hub.root)[1].result, "--rounds=1", "--min-sites=1", "--anyway"
+    pleura("coordinator", "run", "--out", stored / "next", "--home", hub.root, *options)
+    card = read_card(stored / "next")
+    assert card.totals()["north"][0] == pytest.approx(2, abs=0.02)
+    assert (card.gains[-1].run, card.gains[-1].site) == (all_runs(hub.root)[2].read().plan.run, "north")
+    assert admin.status(node.root)["epsilon_spent"] == pytest.approx(3, abs=0.03)
 
 
 def test_each_file_from_a_newer_release_is_refused(stored):

@@ -38,7 +38,7 @@ def unharmed(start: Model, trained: CoDAFew) -> list[str]:
     (before, after), truths = _masks(start, trained), _phantoms()[1]
     found = []
     for index, name in enumerate(start.card.structures):
-        if name in STRUCTURES and name not in start.card.labelled:
+        if name in STRUCTURES and name not in start.card.ever_labelled:
             truth = truths[:, STRUCTURES.index(name)]
             if _jaccard(after[:, index], truth) >= _jaccard(before[:, index], truth) - _MAX_LOSS:
                 found.append(name)

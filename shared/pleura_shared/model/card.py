@@ -104,6 +104,11 @@ class Card(Stored):
             return self.structures
         return tuple(name for name in self.structures if name in (*DEFAULT, *self.labelled))
 
+    @property
+    def ever_labelled(self) -> tuple[str, ...]:
+        """Version 1 did not record them, so any of a trained model's may have been."""
+        return self.structures if self.format_version == 1 and self.kind != "starting" else self.labelled
+
     def network_of(self, name: str) -> int:
         """0 if the model's own network draws the structure, and otherwise how many networks back its own is."""
         return self.networks_back.get(name, 1) if name in self.unadapted else 0

@@ -14,7 +14,6 @@ from pleura_shared.identity import PrivateKey
 from pleura_shared.model.card import METADATA_KEY, STARTING_WEIGHTS, Card, Gain, Spend, read_card
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.signature import SIGNATURE_KEY, read_signer, signature_on
-from pleura_shared.structures import DEFAULT
 
 _ORIGINAL = "original."  # once before a tensor's name for each network back
 
@@ -98,7 +97,6 @@ class Model:
         kept = {name: self.network_for(name) for name in self.card.structures if name not in (*labelled, *taught)}
         kept |= {name: other for name, other in (drawn_by or {}).items() if other is not network}
         originals = list(dict.fromkeys(kept.values()))
-        earlier = set(self.card.labelled) | (set(self.card.default_structures) - set(DEFAULT))
         card = Card(
             kind=kind,
             dimensions=self.card.dimensions,
@@ -108,7 +106,7 @@ class Model:
             privacy=(*self.card.privacy, *spends),
             gains=(*self.card.gains, *gains),
             origin=(*self.card.origin, origin),
-            labelled=tuple(name for name in structures if name in labelled or name in earlier),
+            labelled=tuple(name for name in structures if name in labelled or name in self.card.ever_labelled),
             unadapted=tuple(kept),
             networks_back={name: 1 + originals.index(one) for name, one in kept.items()},
         )
