@@ -15,7 +15,7 @@ from pleura_shared.model.card import STARTING_WEIGHTS, read_card
 from pleura_shared.phantom import Scanner
 from pleura_shared.progress import say, track
 
-PATIENTS, ROUNDS, LABELLED, UNSEEN = 150, 12, 3, 12
+PATIENTS, ROUNDS, LABELLED, UNSEEN = 120, 10, 3, 12
 _site = partial(PhantomSite, side=256, tight_lungs=True)
 SOURCES = {
     "crisp": _site(Scanner(contrast=5.5, local_contrast=0.9, sharpness=0.6)),

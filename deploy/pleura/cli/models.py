@@ -29,7 +29,7 @@ app = typer.Typer()
 
 @app.command(epilog=examples("demo --out pleura-demo"))
 def demo(out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("pleura-demo")) -> None:
-    """Run the whole job on drawn phantoms, in under two minutes."""
+    """Run the whole job on drawn phantoms, in about two minutes."""
     from pleura.demo import demo
 
     show(demo(out))
