@@ -81,13 +81,14 @@ def test_the_verdict_sets_how_far_a_structure_moves_but_not_the_translator(tmp_p
     assert torch.equal(flatten(model.network.decoder.parameters()), flatten(whole.decoder.parameters()))
 
 
-def test_a_structure_without_labels_follows_a_harmless_run():
+def test_a_run_without_labels_moves_the_structures_only_if_it_is_harmless():
+    assert trained(Model.load(), {"a": ()}, {"a": 30}).card.unadapted == Model.load().card.structures
     model = trained(Model.load(), {"a": ()}, {"a": 1e-4})
     assert (model.card.labelled, model.originals) == ((), ())
     assert not torch.equal(segmenter(model.network, 0), segmenter(Model.load().network, 0))
 
 
-def test_a_structure_without_labels_keeps_the_starting_network_after_a_harmful_run(tmp_path):
+def test_a_structure_that_no_training_site_labels_keeps_the_starting_network(tmp_path):
     start = Model.load()
     heart = start.card.structures.index("heart")
     trained(start, {"a": ("lungs",), "never answered": ("heart",)}, {"a": 1}).save(tmp_path / "model")

@@ -105,9 +105,12 @@ class Aggregator:
         return network
 
     def model(self, state: RunState, verdict: Verdict) -> Model:
-        """A structure that no site has labels of goes halfway too, if phantoms show that it is none the worse."""
+        """Labels pull the network in ways that nothing can check on the other structures, so those stay as they were.
+
+        A run with no labels at all moves each structure halfway, if phantoms show that it is none the worse.
+        """
         start, halfway = self.start, self.candidate(HALF)
-        steps = dict.fromkeys(unharmed(start, halfway), HALF) | verdict.steps
+        steps = verdict.steps or dict.fromkeys(unharmed(start, halfway), HALF)
         candidates = {HALF: halfway, WHOLE: self.candidate(WHOLE)}
         votes = Counter(verdict.steps.values())
         network = candidates[max(STEPS, key=votes.__getitem__)] if any(steps.values()) else self.candidate(0)
