@@ -82,7 +82,7 @@ def test_the_verdict_sets_how_far_a_structure_moves_but_not_the_translator(tmp_p
 
 
 def test_a_run_without_labels_moves_the_structures_only_if_it_is_harmless():
-    assert trained(Model.load(), {"a": ()}, {"a": 30}).card.unadapted == Model.load().card.structures
+    assert trained(Model.load(), {"a": ()}, {"a": 300}).card.unadapted == Model.load().card.structures
     model = trained(Model.load(), {"a": ()}, {"a": 1e-4})
     assert (model.card.labelled, model.originals) == ((), ())
     assert not torch.equal(segmenter(model.network, 0), segmenter(Model.load().network, 0))

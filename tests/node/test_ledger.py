@@ -138,7 +138,7 @@ def test_a_reply_is_recorded_only_after_its_slot_has_ended(home):
         yield
         sent_by_then.append(admin.status(home)["runs"][0]["rounds_sent"])
 
-    Boundary(NodeHome(home), NodeHome(home).ledger(), [], SimpleNamespace(slot=slot)).answer(
+    Boundary(NodeHome(home), NodeHome(home).ledger(), [], SimpleNamespace(step_slot=slot)).answer(
         wire.encode(round_of(plan_of()))
     )
     assert (sent_by_then, admin.status(home)["runs"][0]["rounds_sent"]) == ([0], 1)
@@ -146,9 +146,11 @@ def test_a_reply_is_recorded_only_after_its_slot_has_ended(home):
 
 def test_an_undeclared_structures_masks_are_not_used(home, monkeypatch):
     used = []
-    monkeypatch.setattr(boundary, "private_step", lambda objective, *_: used.append(objective.structures))
+    monkeypatch.setattr(
+        boundary, "private_step", lambda objective, *_: used.extend(objective.lessons([Example.phantom(0)], [0]))
+    )
     ask(home, round_of(plan_of()))
-    assert Example.phantom(0).labelled(used[0]).tolist() == [name == "lungs" for name in round_of(plan_of()).structures]
+    assert used[0].labelled.tolist() == [name == "lungs" for name in round_of(plan_of()).structures]
 
 
 def test_an_update_and_its_entry_are_stored_together_or_not_at_all(home, monkeypatch):
