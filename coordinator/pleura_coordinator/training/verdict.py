@@ -11,6 +11,7 @@ from pleura_shared.protocol.messages import GAINS_SCALE, LABELLED_SCALE, STEPS
 
 HALF, WHOLE = STEPS
 _CONFIDENCE = 1.96  # standard errors, for 95%
+_PLAINLY = 3.0  # standard errors
 _HARM = 0.7  # in Jaccard points, at any one site
 _FAR = 2.0  # a gain this large, at halfway, shows that the start was far from the sites' labels
 _OWN_HABITS = 0.5  # of what the second half of the way gains, this much is the sites' own habits in drawing
@@ -68,9 +69,9 @@ def _estimates(state: RunState, site: str, name: str) -> list[Estimate]:
     sums, patients = state.scores[site].sums, state.noised_patients[site]
     noise = (state.plan.gain_noise or 0) * math.sqrt(len(sums))
     labelled, count_error = sums[name].labelled, noise / LABELLED_SCALE
-    if labelled > patients - _CONFIDENCE * math.hypot(count_error, state.plan.count_noise):
+    if labelled > patients - _PLAINLY * math.hypot(count_error, state.plan.count_noise):
         labelled, count_error = patients, state.plan.count_noise  # all may be labelled, and that count is the finer
-    elif labelled <= 1.5 * _CONFIDENCE * count_error:
+    elif labelled <= _PLAINLY * count_error:
         return []
     sum_error = noise * state.bounds[name] / GAINS_SCALE
     means = [min(max(total / labelled, -100), 100) for total in sums[name].gains]

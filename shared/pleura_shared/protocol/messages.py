@@ -1,5 +1,6 @@
 """Every message between a coordinator and a site. A field that is not here cannot be sent."""
 
+import math
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
@@ -17,7 +18,8 @@ MIN_CENSUS_EPSILON = 1e-4
 MIN_PEERS = 3  # in a secure sum; with two, each could work out the other's part
 NONCE_BYTES = 16
 STEPS = (0.5, 1.0)  # how far a candidate lies along the way from the start to the trained network
-LABELLED_SCALE, GAINS_SCALE = 0.28, 0.96  # of the two parts of a patient's scores; their squares add up to 1
+LABELLED_SCALE = 0.44  # of one part of a patient's scores: whether they have a label
+GAINS_SCALE = math.sqrt(1 - LABELLED_SCALE**2)  # of the other, so that the whole has norm 1 at most
 MAX_BODY_BYTES = 32 * 2**20  # room for a padded update of the largest network
 MAX_INSTRUCTION_BYTES = 64 * 2**20  # room for a model with several earlier networks of that size
 MAX_ENROLMENT_BYTES = 8192  # each way
