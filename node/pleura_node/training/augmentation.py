@@ -54,10 +54,10 @@ class View:
             grey = grey.clip(1e-6, 1) ** np.float32(np.exp(self._varied(_MAX_LOG_GAMMA, 1)[0]))
         if rng.random() < 0.2 * self._strength:  # an S-curve or its opposite, which keeps the greys in order
             bend = np.float32(self._varied(_MAX_TONE_SHIFT, 1)[0] * 4)
-            grey = grey + bend * grey * (1 - grey) * (2 * grey - 1)
+            grey[:] += bend * grey * (1 - grey) * (2 * grey - 1)
         if rng.random() < 0.2 * self._strength:
             grain = np.float32(self._strength * rng.uniform(0, _MAX_GRAIN))
-            grey += grain * rng.standard_normal(grey.shape, np.float32)
+            grey[:] += grain * rng.standard_normal(grey.shape, np.float32)
         return grey
 
     def _veiled(self, grey: Grey) -> Grey:

@@ -36,7 +36,8 @@ class Trunk:
 
     def __call__(self, films: Tensor) -> tuple[tuple[Tensor, ...], list[Call]]:
         """The features that the heads take, and what `gradients` needs."""
-        self._notes.calls = calls = []
+        calls: list[Call] = []
+        self._notes.calls = calls
         features = self._copy(films)
         del self._notes.calls
         return features, calls
