@@ -19,7 +19,7 @@ Work = Callable[[Iterable[Patient]], Iterator[object]]
 _DEVIATIONS = 4  # of the count's noise, and again of the sample's size
 _AT_ONCE = BATCH * WORKERS  # patients; fewer take as long
 _SHARE_TIMED = 0.06  # phantoms, for each patient that the slot allows for
-_HEADROOM = 0.15  # for the error in timing the fewest phantoms; it falls as more are timed
+_HEADROOM = 1.2
 _FIXED_SECONDS = 0.2  # for drawing the noise
 RESTART_SECONDS = 4.0
 log = logging.getLogger(__name__)
@@ -32,12 +32,7 @@ def most_drawn(plan: Plan, noised_patients: int, rate: float) -> float:
 
 
 def slot_seconds(patients: float, seconds_per_patient: float) -> float:
-    headroom = _HEADROOM * math.sqrt(_AT_ONCE / _to_time(patients))
-    return _FIXED_SECONDS + (1 + headroom) * seconds_per_patient * _rounded_up(patients)
-
-
-def _to_time(patients: float) -> int:
-    return _rounded_up(_SHARE_TIMED * patients)
+    return _FIXED_SECONDS + _HEADROOM * seconds_per_patient * _rounded_up(patients)
 
 
 def _rounded_up(patients: float) -> int:
@@ -76,7 +71,7 @@ class Schedule:
 
     @contextmanager
     def _slot(self, work: Work, kind: Hashable, patients: float) -> Iterator[None]:
-        seconds = slot_seconds(patients, self._seconds_per_patient(work, kind, _to_time(patients)))
+        seconds = slot_seconds(patients, self._seconds_per_patient(work, kind, _rounded_up(_SHARE_TIMED * patients)))
         start = time.monotonic()
         try:
             yield
