@@ -20,14 +20,19 @@ _SECONDS_A_ROUND, _SECONDS_A_DRAW, _SECONDS_A_SCORE = 2.0, 0.02, 0.012  # at a s
 
 
 class Trial(NamedTuple):
-    """From docs/benchmarks.md: the gain over the bundled weights at a hospital that took no part."""
+    """From docs/benchmarks.md: the gain over the bundled weights on other children than those who took part."""
 
     patients: tuple[int, ...]
     epsilon: float
     gain: float
 
 
-TRIALS = (Trial((40, 40, 40), 1, 0.0),)
+TRIALS = (
+    Trial((40, 40, 40), 1, 0.2),
+    Trial((100, 100, 100), 1, 0.4),
+    Trial((250, 250, 250), 1, 0.6),
+    Trial((250, 250, 250), 8, 1.0),
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Settings:
             f"each drawing {self.sample_rate:.1%} of them. With two cores a site, that takes {self.minutes} min.",
             f"The plan's strength is {own:.0f}. The nearest measured runs, of strength "
             f"{strength(trial.patients, trial.epsilon):.0f} ({_listed(trial.patients)} children at ε = "
-            f"{trial.epsilon:g}), gained {trial.gain:+.1f} Jaccard points on their lungs at another site.",
+            f"{trial.epsilon:g}), gained {trial.gain:+.1f} Jaccard points on other children's lungs.",
         ]
         if self.is_too_weak:
             times = TOO_WEAK / own
