@@ -59,11 +59,12 @@ class _WithCanary(Objective):
 
     def gradients(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[list[Tensor]]:
         """Each film's is worked out once, for every trial starts from the same weights."""
-        for example in examples:
+        patients = [example for example in examples if example.masks]  # the rest only fill the batch
+        for example in patients:
             if id(example) not in self.known:
                 size = _CANARY_SIZE if example is self.canary else 1
                 self.known[id(example)] = [size * part for part in super().gradients([example], [0])[0]]
-        return [self.known[id(example)] for example in examples]
+        return [self.known[id(example)] for example in patients]
 
 
 class _HugeGains(Scorer):

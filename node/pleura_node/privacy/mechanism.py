@@ -26,7 +26,6 @@ CLIPPING_BOUND = 1.0
 GRID_STEPS = 65536  # to one standard deviation of the noise
 MIN_PATIENTS = 10  # a noised count is raised to this, so that it can be divided by
 BATCH = 8  # films that go through the network together
-_BLANK = Example(torch.full((1, SIDE, SIDE), 0.5), {})
 Patient = Sequence[Callable[[], Example]]  # a way to load each of their films
 log = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ def _batch_gradients(objective: Objective, films: Sequence[Callable[[], Example]
     torch.set_flush_denormal(True)  # or chosen weights could make one patient slow, which the coordinator would see
     try:
         examples = [load() for load in films]
-        examples += [_BLANK] * (BATCH - len(films))
+        examples += [Example(torch.full((1, SIDE, SIDE), 0.5), {})] * (BATCH - len(films))
         found = objective.gradients(examples, [secrets.randbits(32) for _ in examples])
         return [clipped(gradient, objective.groups) for gradient in found[: len(films)]]
     except Exception:
