@@ -49,6 +49,7 @@ def test_one_film_under_two_patients_stops_the_site_until_its_operator_vouches(s
     assert "3 films of 3 patients" in pleura("node", "check", site, "--home", tmp_path / "home")
 
 
+@pytest.mark.skipif(signal.getsignal(signal.SIGHUP) is signal.SIG_IGN, reason="under nohup, a hangup stops nothing")
 def test_a_hangup_leaves_no_decoded_film_behind(site, tmp_path, start):
     (home := tmp_path / "home").mkdir()
     command = start("node", "check", site, "--home", home, prepare=read_films_slowly)
