@@ -91,7 +91,8 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
 
 
 def _outcomes(folder: Labelled, model: Path | None, structures: list[str], label: str) -> list[_Outcome]:
-    drawn = [name for name in structures if name in read_card(model or STARTING_WEIGHTS).structures]
+    known = read_card(model or STARTING_WEIGHTS).structures
+    drawn = [name for name in structures if name in known]
     predictor = Predictor.load(model, drawn or None)
     work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
     return list(track(work, label, len(folder.images)))

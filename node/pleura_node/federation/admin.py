@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pleura_node.datasets.names import structure_name
 from pleura_node.federation.home import NodeHome
 from pleura_node.federation.log_words import conditions_in_words
 from pleura_node.privacy.events import (
@@ -22,7 +23,6 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.locks import exclusively
 from pleura_shared.model.card import read_card
 from pleura_shared.protocol.messages import DELTA, SMALL_DELTA, STEPS, Charge
-from pleura_shared.records import check_name, fold
 
 _SHOWN_PRECISION = 0.001  # status prints ε to three decimals
 
@@ -151,7 +151,7 @@ def declare(home: Path, structures: Sequence[str]) -> None:
     node = NodeHome(home)
     ledger, busy = node.ledger(), "Stop the node first: it reads the declared labels when it starts."
     with exclusively(node.running_lock, busy), ledger.transaction() as tx:
-        tx.add(Declared(structures=tuple(sorted({check_name(fold(name), "structure") for name in structures}))))
+        tx.add(Declared(structures=tuple(sorted(set(map(structure_name, structures))))))
 
 
 def require(home: Path, *, secure_aggregation: bool | None, approval: bool | None) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from pleura_node.datasets.names import structure_name
+from pleura_node.federation.admin import require
 from pleura_node.federation.boundary import Boundary
 from pleura_node.federation.enrolment import enrol
 from pleura_node.federation.flower import Link
@@ -71,9 +72,9 @@ def join(
 
         if invite:
             _enrol(node, invite, films.declared, first_limits)
+        if required:  # a join adds conditions, and never lifts one
+            require(home, secure_aggregation=required.secure_aggregation or None, approval=required.approval or None)
         ledger = node.ledger()
-        if required:
-            _tighten(ledger, required)
         torch.set_num_threads(1)  # patients run side by side instead, which is faster for so small a network
         schedule = Schedule() if is_timed else None
         boundary = Boundary(node, ledger, films.cohort.patients(), schedule, node.check_cache)
@@ -119,17 +120,6 @@ def keep_policy(
                 f"The budget stays at ε = {lowered.budget:g}, and the cap at {lowered.cap:g}: see `pleura node budget`."
             )
     return declared
-
-
-def _tighten(ledger: Ledger, asked: Required) -> None:
-    with ledger.transaction() as tx:
-        stored = tx.account.required
-        both = Required(
-            secure_aggregation=asked.secure_aggregation or stored.secure_aggregation,
-            approval=asked.approval or stored.approval,
-        )
-        if both != stored:
-            tx.add(both)
 
 
 def _check_spelling(films: SiteFilms, data: Path) -> None:

@@ -29,7 +29,7 @@ class View:
         self._linear = rotation * (1 + self._varied(_MAX_STRETCH, 2))
         self._shift = self._varied(_MAX_SHIFT, 2)
 
-    def moved(self, planes: Tensor, outside: float = 0.0) -> Tensor:
+    def moved(self, planes: Tensor) -> Tensor:
         """(planes, side, side), of any side."""
         side = planes.shape[-1]
         middle = np.full(2, (side - 1) / 2)
@@ -37,7 +37,7 @@ class View:
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         moved = np.empty(planes.shape, np.float32)
         for plane, target in zip(planes.numpy(), moved, strict=True):
-            cv2.warpAffine(plane, to_source, (side, side), target, flags=flags, borderValue=(outside,))
+            cv2.warpAffine(plane, to_source, (side, side), target, flags=flags)
         return torch.from_numpy(moved)
 
     def film(self, image: Tensor) -> Tensor:
