@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.datasets.grid import Grid
 from pleura_node.datasets.labelled_film import empty_masks_in_words
 from pleura_node.datasets.pairs import Labelled, LabelledPairs, Pair
-from pleura_node.imaging.film import GREY, Frame, Mask, UnusableFile
+from pleura_node.imaging.film import GREY, Frame, InputFormat, Mask, UnusableFile
 from pleura_node.metrics import dice, hd95, jaccard
 from pleura_node.parallel import in_parallel
 from pleura_node.segmentation.measurement import measure
 from pleura_node.segmentation.predictor import Predictor
-from pleura_node.segmentation.quality import judge
-from pleura_node.segmentation.screening import screen
+from pleura_node.segmentation.quality import Verdict, judge
+from pleura_node.segmentation.screening import Screening, screen
 from pleura_shared.errors import PleuraError, listing
 from pleura_shared.model.card import STARTING_WEIGHTS, read_card
 from pleura_shared.model.dimensions import SIDE
@@ -53,8 +54,11 @@ def evaluate(
     if not structures:
         missing = f"There are no masks for the model's structures: {', '.join(drawn)}."
         raise PleuraError("\n".join([missing, *folder.notes(), *ambiguous]))
-    earlier = _outcomes(folder, baseline, structures, "Evaluating the baseline") if baseline else None
-    outcomes = _outcomes(folder, model, structures, "Evaluating")
+    predictors = [_predictor(path, structures) for path in ((model, baseline) if baseline else (model,))]
+    work = in_parallel(lambda image_id: _score_film(folder, predictors, image_id), folder.images)
+    by_film = list(track(work, "Evaluating", len(folder.images)))
+    outcomes = [own[0] for own in by_film]
+    earlier = [own[1] for own in by_film] if baseline else None
     return {
         "films": len(outcomes),
         "structures": {name: _summarise(name, outcomes) | _compared(name, outcomes, earlier) for name in structures},
@@ -90,27 +94,38 @@ def scores_in_words(scores: dict[str, Any]) -> Iterator[str]:
     yield from scores["notes"]
 
 
-def _outcomes(folder: Labelled, model: Path | None, structures: list[str], label: str) -> list[_Outcome]:
+def _predictor(model: Path | None, structures: list[str]) -> Predictor:
     known = read_card(model or STARTING_WEIGHTS).structures
-    drawn = [name for name in structures if name in known]
-    predictor = Predictor.load(model, drawn or None)
-    work = in_parallel(lambda image_id: _score_film(folder, predictor, image_id), folder.images)
-    return list(track(work, label, len(folder.images)))
+    return Predictor.load(model, [name for name in structures if name in known] or None)
 
 
-def _score_film(folder: Labelled, predictor: Predictor, image_id: str) -> _Outcome:
+def _score_film(folder: Labelled, predictors: list[Predictor], image_id: str) -> list[_Outcome]:
+    """By each predictor. Those that take one format share the work of reading and screening the film."""
     labelled = list(folder.structures_of(image_id))
-    try:
-        film = folder.film(image_id, predictor.input_format)
+
+    @cache
+    def read(input_format: InputFormat) -> tuple[Screening, dict[str, Mask]]:
+        film = folder.film(image_id, input_format)
         stored = folder.stored_masks(image_id, Grid.of(film))
-        labelled = [name for name, mask in stored.items() if mask.any()]
+        labelled[:] = [name for name, mask in stored.items() if mask.any()]
         screening = screen(film)
         check_masks(screening, {name: stored[name] for name in labelled})
-        verdict = judge(predictor, screening)
-    except BadLabel as reason:
-        return _Outcome(image_id, problems=[f"{image_id}: {reason} (not scored)"])
-    except UnusableFile as reason:
-        return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problems=[f"{image_id}: {reason}"])
+        return screening, stored
+
+    def outcome(predictor: Predictor) -> _Outcome:
+        try:
+            screening, stored = read(predictor.input_format)
+            return _scored(image_id, judge(predictor, screening), stored)
+        except BadLabel as reason:
+            return _Outcome(image_id, problems=[f"{image_id}: {reason} (not scored)"])
+        except UnusableFile as reason:
+            return _Outcome(image_id, dict.fromkeys(labelled, _MISS), problems=[f"{image_id}: {reason}"])
+
+    return [outcome(predictor) for predictor in predictors]
+
+
+def _scored(image_id: str, verdict: Verdict, stored: dict[str, Mask]) -> _Outcome:
+    labelled = [name for name, mask in stored.items() if mask.any()]
     whole = replace(verdict.film, frame=Frame())  # a label outside the frame counts too
     found = {name: prediction.at_size(SIDE, SIDE) for name, prediction in verdict.predictions.items()}
     truth = {name: whole.small_mask(stored[name], GREY) > 127 for name in labelled if name in found}
