@@ -11,7 +11,7 @@ import safetensors.torch
 import pleura as api
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.roster import Roster
-from pleura_coordinator.state.runs import RunFolder, all_runs
+from pleura_coordinator.state.runs import RunFolder, RunState, all_runs
 from pleura_node.federation import admin
 from pleura_node.federation.home import NodeHome
 from pleura_node.privacy.witness import FOLDER_VARIABLE
@@ -19,7 +19,7 @@ from pleura_shared.errors import PleuraError
 from pleura_shared.model.card import METADATA_KEY, read_card
 from pleura_shared.model.file import Model
 from pleura_shared.model.signature import read_signer
-from support import ROOT, overlap, phantom, pleura, wait_for
+from support import ROOT, overlap, phantom, plan_of, pleura, wait_for
 
 
 @pytest.fixture(params=sorted((ROOT / "tests" / "samples").glob("*.tar.xz")), ids=lambda path: path.name)
@@ -38,6 +38,13 @@ def test_models_segment_and_keep_their_record(stored):
     assert Model.load(stored / "adapted.safetensors").originals
     assert read_signer(stored / "federated.safetensors") == admin.status(stored / "node")["fingerprint"]
     assert RunFolder(stored).read_padded_sum(1).total == bytes(range(16))
+
+
+@pytest.mark.parametrize(("rounds", "asked"), [(24, None), (30, 30)])
+def test_a_run_of_the_first_version_asked_for_its_rounds_unless_they_are_the_default(tmp_path, rounds, asked):
+    plan = plan_of().model_copy(update={"rounds": rounds})
+    RunFolder(tmp_path).write(RunState(format_version=1, plan=plan, epsilon=1, min_sites=1))
+    assert RunFolder(tmp_path).read().asked_rounds == asked
 
 
 def test_the_site_and_its_coordinator_finish_the_run_that_they_had_begun_and_train_on(stored, start, phantom_site):

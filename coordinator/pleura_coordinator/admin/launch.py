@@ -35,9 +35,10 @@ class _Request(NamedTuple):
     start: Card
 
     @classmethod
-    def of(cls, folder: RunFolder) -> "_Request":
+    def of(cls, folder: RunFolder, asked: "_Request") -> "_Request":
+        """That of a run. Naming the very rounds that it chose for itself is no other request."""
         state, start = folder.read(), read_card(folder.start_model)
-        rounds = state.asked_rounds if state.outlook or not state.planned else state.plan.rounds
+        rounds = asked.rounds if asked.rounds == state.plan.rounds else state.asked_rounds
         return cls(rounds, state.plan.epsilon, state.min_sites, state.translator, state.secure_aggregation, start)
 
 
@@ -127,7 +128,7 @@ def _run_to_go_back_to(coordinator: CoordinatorHome, request: _Request) -> RunFo
         return None
     while not (state := folder.read()).is_over:
         if state.phase == "training" and not folder.cancel_marker.exists():
-            if differences := _differences(_Request.of(folder), request):
+            if differences := _differences(_Request.of(folder, request), request):
                 raise PleuraError(
                     f"A run with other options is still training: {', '.join(differences)}. Repeat its options to "
                     "go back to it, or use `pleura coordinator cancel`."
@@ -138,7 +139,7 @@ def _run_to_go_back_to(coordinator: CoordinatorHome, request: _Request) -> RunFo
         time.sleep(0.1)
 
     if state.phase == "finished" and folder.uncollected_marker.exists():
-        if _Request.of(folder) == request:
+        if _Request.of(folder, request) == request:
             say("This run finished after its command was stopped, so nothing more is spent.")
             return folder
         say(f"The last run finished after its command was stopped. Its model is at {folder.result}.")

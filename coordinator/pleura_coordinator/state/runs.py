@@ -13,7 +13,8 @@ from pleura_shared.model.card import Gain
 from pleura_shared.protocol.messages import ALIASED, MIN_PEERS, Acceptance, Boxes, Key, Peers, Plan, Scores, Structures
 from pleura_shared.records import Name, Stored
 
-FORMAT_VERSION = 2  # it adds fields to version 1, whose defaults are true of every run of that version
+FORMAT_VERSION = 2  # it adds fields to version 1, whose defaults hold for that version's runs, but for `asked_rounds`
+_FIRST_DEFAULT_ROUNDS = 24
 Phase = Literal["waiting", "training", "finished", "failed", "cancelled"]
 
 
@@ -138,6 +139,8 @@ class RunFolder:
 
     def read(self) -> RunState:
         state = RunState.load(self.path / "state.json")
+        if state.format_version == 1 and state.plan.rounds != _FIRST_DEFAULT_ROUNDS:
+            state.asked_rounds = state.plan.rounds
         state.format_version = FORMAT_VERSION
         return state
 
