@@ -86,7 +86,8 @@ def test_the_step_equals_a_plain_loop_over_patients(monkeypatch, translating):
     }
     expected = 0
     for example in examples:
-        (lesson,), (generator_loss, judge_loss) = plain.lessons([example], [7]), plain.translator_losses(example, 7)
+        (lesson,) = plain.lessons([example], [7])
+        generator_loss, judge_loss = next(plain.translator_losses([example], [7]))
         generator_loss = lesson.loss(plain.network(lesson.film[None], plain.heads)) + (generator_loss or 0)
         clipped = []
         for group in plain.groups:

@@ -4,7 +4,7 @@ The paper takes a step for each loss, on batches from two sites. Here the other 
 `SiteStyle`, and the losses share one step, so a patient is clipped and noised once.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from pleura_node.training.augmentation import View
 from pleura_node.training.example import Example
 from pleura_node.training.groups import Group, learning_groups
-from pleura_node.training.per_patient import Trunk
+from pleura_node.training.per_patient import PerPatient
 from pleura_node.training.teacher import Teacher
 from pleura_shared.model.losses import LOSS_SIDE, discriminator_loss, site_style_loss, supervised_loss
 from pleura_shared.model.networks import CoDAFew, resize
@@ -66,18 +66,15 @@ class Objective:
             network, site, known, new, translating=translating, kernels=kernels
         )
         self.groups = self._segmenter + self._generator + self._discriminator
-        self._learning = {weight for group in self._segmenter for weight in group.parameters}
-        self._learning_heads = [weight for weight in network.heads.parameters() if weight in self._learning]
 
     @cached_property
-    def _trunk(self) -> Trunk:
-        return Trunk(self.network, self._learning)
+    def _per_patient(self) -> PerPatient:
+        return PerPatient(self.network, self.heads, [weight for one in self._segmenter for weight in one.parameters])
 
     def gradients(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[list[Tensor]]:
         """For each film, one flat gradient a group. It depends only on public weights, that film and its seed."""
         found = self._segmenter_gradients(examples, seeds)
-        for own, example, seed in zip(found, examples, seeds, strict=True):
-            generator, discriminator = self.translator_losses(example, seed)
+        for own, (generator, discriminator) in zip(found, self.translator_losses(examples, seeds), strict=True):
             own += _gradients(generator, self._generator) + _gradients(discriminator, self._discriminator)
         return found
 
@@ -105,31 +102,27 @@ class Objective:
         return Lesson(*(part.to(self.teacher.device) for part in parts))
 
     def _segmenter_gradients(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[list[Tensor]]:
-        """The trunk takes the films together, which is far quicker. The heads and the loss take them one by one."""
         lessons = self.lessons(examples, seeds)
-        features, calls = self._trunk(self.network.at_own_size(torch.stack([lesson.film for lesson in lessons])))
-        slopes, of_heads = [], []
-        for row, lesson in enumerate(lessons):
-            fine, coarse = (one[row : row + 1].detach().requires_grad_() for one in features)
-            loss = lesson.loss(self.network.from_features(fine, coarse, self.heads))
-            at_fine, at_coarse, *at_heads = torch.autograd.grad(loss, [fine, coarse, *self._learning_heads])
-            slopes.append((at_fine, at_coarse))
-            of_heads.append(at_heads)
-        rows = self._trunk.gradients(features, [torch.cat(level) for level in zip(*slopes, strict=True)], calls)
-        rows |= zip(self._learning_heads, map(torch.stack, zip(*of_heads, strict=True)), strict=True)
+        rows = self._per_patient.gradients(torch.stack([one.film for one in lessons]), [one.loss for one in lessons])
         flat = [torch.cat([rows[weight].flatten(1) for weight in group.parameters], 1) for group in self._segmenter]
         return [list(own) for own in zip(*flat, strict=True)]
 
-    def translator_losses(self, example: Example, seed: int) -> tuple[Tensor | None, Tensor]:
-        """What the generator minimises, if it learns; and what the discriminator and this site's style do."""
-        network, here, there = self.network, self.site, self.others[seed % len(self.others)]
-        film = network.at_own_size(example.image[None].to(self.teacher.device))
-        with torch.set_grad_enabled(self.translating):
-            style = network.style(film)
-        own, other = network.site_style(here), network.site_style(there)
-        if not self.translating:
-            return None, site_style_loss(network, here, style, own.mean_feature[None])
+    def translator_losses(
+        self, examples: Sequence[Example], seeds: Sequence[int]
+    ) -> Iterator[tuple[Tensor | None, Tensor]]:
+        """For each film: what the generator minimises, if it learns; and what the discriminator and the style do."""
+        network = self.network
+        films = network.at_own_size(torch.stack([example.image for example in examples]).to(self.teacher.device))
+        if self.translating:
+            return map(self._translation_losses, films.split(1), seeds)
+        with torch.no_grad():
+            styles = network.style(films)
+        unchanged = network.site_style(self.site).mean_feature[None]
+        return ((None, site_style_loss(network, self.site, style, unchanged)) for style in styles.split(1))
 
+    def _translation_losses(self, film: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        network, here, there = self.network, self.site, self.others[seed % len(self.others)]
+        style, own, other = network.style(film), network.site_style(here), network.site_style(there)
         with torch.no_grad():  # the encoder's share of the clipping bound is kept for segmentation
             content = network.content(film).repeat(2, 1, 1, 1)
             real_feature = network.discriminator(film).mean((2, 3))

@@ -170,10 +170,12 @@ class CoDAFew(nn.Module):
         return self.from_features(fine, coarse, heads)
 
     def from_features(self, fine: Tensor, coarse: Tensor, heads: Sequence[int] | None = None) -> Tensor:
+        return joined(*self.head_maps(fine, coarse, heads))
+
+    def head_maps(self, fine: Tensor, coarse: Tensor, heads: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
         """A convolution with one output costs about as much as one with eight, so the heads run as one."""
         chosen = [cast(StructureHead, self.heads[i]) for i in (range(len(self.heads)) if heads is None else heads)]
-        context = _as_one([head.coarse for head in chosen], coarse)
-        return (_as_one([head.fine for head in chosen], fine) + resize(context, fine.shape[-1])).contiguous()
+        return _as_one([head.fine for head in chosen], fine), _as_one([head.coarse for head in chosen], coarse)
 
     def forward(self, images: Tensor, heads: Sequence[int] | None = None) -> Tensor:
         return self.logits(self.content(self.at_own_size(images)), heads)
@@ -182,6 +184,11 @@ class CoDAFew(nn.Module):
         """The same anatomy in a site's style."""
         drawn = self.decoder(self.content(self.at_own_size(images)), self.site_style(site).style[None])
         return resize(drawn, images.shape[-1]).clamp(0, 1)
+
+
+def joined(detail: Tensor, context: Tensor) -> Tensor:
+    """The logits, from the heads' two maps."""
+    return (detail + resize(context, detail.shape[-1])).contiguous()
 
 
 def _as_one(layers: list[nn.Conv2d], features: Tensor) -> Tensor:
