@@ -79,6 +79,24 @@ def test_one_lung_across_the_film_as_in_a_lateral_is_not_ok(seed):
         assert status(radiograph(cv2.resize(half, (340, 400)))) != "ok"
 
 
+def test_a_chest_that_is_cut_off_at_one_side_gets_no_ratio():
+    edge = np.flatnonzero(TRUTH["lungs"].any(0))[0]
+    cut, close = (Findings(PREDICTOR, GREY[:, first:]) for first in (edge + 25, max(0, edge - 8)))
+    assert "a lung is cut off at the side" in cut.reasons
+    assert cut.ctr is None
+    assert close.ctr == pytest.approx(Findings(PREDICTOR, GREY).ctr, abs=0.03)
+
+
+def test_chests_that_lie_off_centre_are_kept_for_review(public_data):
+    films = [np.asarray(Image.open(path)) for path in sorted(public_data.glob("cxr/nih/images/*"))[::8]]
+    cut = [film[:, film.shape[1] // 4 :] for film in films[::2]] + [
+        film[:, : -film.shape[1] // 4] for film in films[1::2]
+    ]
+    statuses = list(in_parallel(status, cut))
+    assert statuses.count("skipped") < 0.2 * len(cut)
+    assert statuses.count("ok") < 0.1 * len(cut)
+
+
 def test_one_chest_gives_the_same_masks_however_it_is_stored(tmp_path):
     signed = radiograph()
     signed.set_pixel_data(np.round(GREY * 4095 - 2048).astype(np.int16), "MONOCHROME2", 12)

@@ -15,6 +15,7 @@ from pleura_shared.structures import structure
 _INTERCEPT, _PER_CONFIDENCE, _PER_AGREEMENT = -61.0, 105.0, 54.0
 _MIN_EXPECTED_SCORE = 81.0
 _BLANK, _MAX_BLANK_OUTLINE = 0.004, 0.1  # the range of grey round a pixel, and the share of an outline
+_MAX_CUT_OFF = 0.3  # the share of the lungs' height that may lie along a side of the film
 _MIN_SIDE = 0.35  # of the other side's area
 _BELIEVABLE_RATIO = (0.25, 0.85)
 
@@ -45,6 +46,8 @@ def judge(predictor: Predictor, screening: Screening) -> Verdict:
         about_ratio.append("its expected score is low")
     if _blank_share(film.small(), found["lungs"].mask) > _MAX_BLANK_OUTLINE:
         about_ratio.append("the film is blank where the lungs' edge should be")
+    if _cut_off_share(found["lungs"].mask) > _MAX_CUT_OFF:
+        about_ratio.append("a lung is cut off at the side")
     others = [doubt for name, one in found.items() if name not in RATIO_OF for doubt in _doubts(name, one)]
     return Verdict(film, found, [*film.doubts, *about_ratio, *others], not about_ratio, score)
 
@@ -71,6 +74,10 @@ def _blank_share(image: Grey, mask: Mask) -> float:
     outline = cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8)) > 0
     contrast = cv2.morphologyEx(image, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
     return float((contrast[outline] < _BLANK * np.ptp(image)).mean()) if outline.any() else 0.0
+
+
+def _cut_off_share(lungs: Mask) -> float:
+    return int(lungs[:, [0, -1]].sum(0).max()) / max(1, int(lungs.any(1).sum()))
 
 
 def _doubts(name: str, found: Prediction) -> list[str]:

@@ -22,7 +22,7 @@ _TURNS = [Orientation(*flags) for flags in product((False, True), repeat=3)]  # 
 _AFTER = np.array([[_TURNS.index(first.then(turn)) for turn in _TURNS] for first in _TURNS])
 
 # Log-odds. Real films are seldom turned, mirrored or negative, and half of the phantoms are.
-_FRONTAL, _SURELY_FRONTAL = 0.5, 3.0
+_FRONTAL, _FRONTAL_WHEN_MOVED, _SURELY_FRONTAL = 0.5, 1.5, 3.0
 _SURELY_TURNED = _SURELY_NEGATIVE = 2.0
 _SURELY_MIRRORED, _MIRRORED_BY_ITS_TAG, _PLAINLY_NOT_MIRRORED = 4.0, 2.0, -3.0
 _SECOND_OPINION = 12.0  # what the segmenter's opinion of a mirror image is worth
@@ -30,6 +30,7 @@ _SECOND_OPINION = 12.0  # what the segmenter's opinion of a mirror image is wort
 _LUNG_WIDTH, _LUNG_HEIGHT, _LUNG_MIDDLE = 0.72, 0.68, 0.45  # as shares of a well-framed film
 _MIN_ASPECT = 0.85  # height over width, of a frame round lungs that are short of breath
 _WORTH_CROPPING = 0.8  # the share of a side that would be left
+_OFF_CENTRE = 0.15  # of the width
 _MAX_CROPS = 3
 _MIN_FRAME = 32  # pixels
 
@@ -73,7 +74,10 @@ def screen(film: Film) -> Screening:
         if not (closer := _closer(frame, glance, film.grey.shape)):
             break
         frame, glance = closer, _glance(closer.cut(film.grey))
-    return Screening(film, _upright(replace(film, frame=frame), glance), glance.frontal)
+    upright, frontal = _upright(replace(film, frame=frame), glance), glance.frontal
+    if frontal < _FRONTAL and _is_chest_off_centre(upright):
+        frontal = _FRONTAL  # it passes, but is never sure
+    return Screening(film, upright, frontal)
 
 
 @cache
@@ -95,6 +99,13 @@ def _glance(grey: Grey) -> _Glance:
         dict(zip(_TURNS, votes.tolist(), strict=True)),
         Frame(*np.mean(lungs, 0).tolist()),
     )
+
+
+def _is_chest_off_centre(film: Film) -> bool:
+    """The network knows chests that are roughly centred, so it is shown the film moved to each side."""
+    small, shift = resample(film.frame.cut(film.grey), SIDE, SIDE), round(_OFF_CENTRE * SIDE)
+    wide = np.pad(small, ((0, 0), (shift, shift)), mode="edge")
+    return any(_glance(moved).frontal >= _FRONTAL_WHEN_MOVED for moved in (wide[:, :SIDE], wide[:, -SIDE:]))
 
 
 def _closer(frame: Frame, glance: _Glance, shape: tuple[int, ...]) -> Frame | None:
