@@ -16,7 +16,7 @@ from pleura_node.training.objective import Objective
 from pleura_shared.protocol.messages import Plan
 
 Work = Callable[[Iterable[Patient]], Iterator[object]]
-_DEVIATIONS = 4  # of the count's noise, and again of the sample's size
+_DEVIATIONS = 4  # of the number drawn, given the noised count
 _AT_ONCE = BATCH * WORKERS  # patients; fewer take as long
 _SHARE_TIMED = 0.06  # phantoms, for each patient that the slot allows for
 _HEADROOM = 1.2
@@ -27,8 +27,9 @@ log = logging.getLogger(__name__)
 
 def most_drawn(plan: Plan, noised_patients: int, rate: float) -> float:
     """It is a function of public figures."""
-    expected = rate * (noised_patients + _DEVIATIONS * plan.count_noise)
-    return expected + _DEVIATIONS * math.sqrt(expected * (1 - rate))
+    most_patients = noised_patients + _DEVIATIONS * plan.count_noise
+    variance = most_patients * rate * (1 - rate) + (rate * plan.count_noise) ** 2  # the draw's, and the count's
+    return rate * noised_patients + _DEVIATIONS * math.sqrt(variance)
 
 
 def slot_seconds(patients: float, seconds_per_patient: float) -> float:
@@ -85,7 +86,7 @@ class Schedule:
         """Timed on phantoms before each step, to follow the machine's load. The slower of the last two counts."""
         recent = self._recent[kind]
         if not recent:
-            deque(work([self._phantom]), maxlen=0)  # the first pass prepares kernels
+            deque(work([self._phantom] * _AT_ONCE), maxlen=0)  # each worker's first pass is slow
         start = time.monotonic()
         deque(work([self._phantom] * phantoms), maxlen=0)
         recent.append((time.monotonic() - start) / phantoms)
