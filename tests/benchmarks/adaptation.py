@@ -24,6 +24,7 @@ from pleura_node.segmentation.predictor import Predictor
 from pleura_node.segmentation.screening import screen
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet import adapter_training, fit
+from pleura_node.tvgtanet.backbones import Federated, ResNet
 from pleura_node.tvgtanet.presets import DEFAULT
 from pleura_shared.device import seeded
 from pleura_shared.model.file import Model
@@ -44,6 +45,9 @@ CASES = [
     ("wingspan-f", "heart", 1, False),
     ("wingspan-f", "heart", 0, False),
     ("covid-anatomy", "airways", 0, False),
+    ("covid-anatomy", "airways", 5, True),
+    ("shenzhen", "lungs", 5, False),
+    ("openist", "lungs", 5, False),
 ]
 FILMS = 161  # of a site, at most
 
@@ -110,9 +114,10 @@ class Draw:
         return np.mean([film.score(self.name, predict) for film in self.rest])
 
     def tuned(self, labelled):
+        """Fine-tuning alone, from the same head."""
         with seeded(0):
             (group,) = plan(self.start, labelled)
-            return joint.succeeded(self.start, group, tune(group, labelled), labelled, [])
+            return group.succeeding(self.start, tune(group, labelled).network(), len(labelled))
 
     def adapted(self, unlabelled):
         """The model, and its teacher."""
@@ -122,6 +127,15 @@ class Draw:
 
     def by_teacher(self, teacher):
         return self.mean(lambda case: teacher(case.example.image)[self.name])
+
+
+class WithResNet(Federated):
+    """Also the last level of each of ResNet-50's three stages."""
+
+    def levels(self, images):
+        resnet = ResNet()
+        levels = resnet.levels(resnet.standardise(images))
+        return [*super().levels(images), levels[3], levels[9], levels[12]]
 
 
 def table(options, columns, measure):
@@ -135,10 +149,10 @@ def table(options, columns, measure):
 def accuracy(options):
     def measure(draw):
         model, teacher = draw.adapted(draw.unlabelled)
-        tuned = joint.succeeded(draw.start, teacher.group, teacher.tuned, draw.labelled, [])
-        return [draw.score(one) for one in (draw.start, tuned, model)]
+        averaged = teacher.group.succeeding(draw.start, teacher.tuned, len(draw.labelled))
+        return [draw.score(one) for one in (draw.start, draw.tuned(draw.labelled), averaged, model)]
 
-    table(options, "unadapted, tuned, final", measure)
+    table(options, "unadapted, tuned alone, averaged with the folds, final", measure)
 
 
 def parts(options):
@@ -146,7 +160,9 @@ def parts(options):
 
     def teacher_with(draw, *patches):
         with ExitStack() as stack:
-            for one in (patch.object(joint, "teach", lambda teacher, *_: teacher.tuned), *patches):
+            stack.enter_context(patch.object(joint, "teach", lambda teacher, *_: teacher.tuned))
+            stack.enter_context(patch.object(joint, "cross_validate", lambda *_: ({}, [])))
+            for one in patches:
                 stack.enter_context(one)
             return draw.adapted(draw.unlabelled)[1]
 
@@ -164,14 +180,17 @@ def parts(options):
             whole = teacher_with(draw)
             unfitted = teacher_with(draw, patch.object(adapter_training, "STEPS", 0))
             no_clip = teacher_with(draw, patch.object(fit, "fit_adapters", fit_without_clip))
+            with_resnet = teacher_with(draw, patch.object(joint, "Federated", WithResNet))
         scores = [draw.by_teacher(replace(whole, votes={draw.name: 0}))]
-        scores += [draw.by_teacher(replace(whole, branch=one.branch)) for one in (unfitted, no_clip)]
+        scores += [draw.by_teacher(replace(whole, branch=one.branch)) for one in (with_resnet, unfitted, no_clip)]
         with patch.object(whole.branch, "preset", replace(DEFAULT, classifier_share=1.0)):
             scores.append(draw.by_teacher(whole))
         return [*scores, draw.by_teacher(replace(whole, votes={draw.name: 1})), draw.by_teacher(whole)]
 
     table(
-        options, "tuned; fused with unfitted adapters, without CLIP, without attention; TVGTANet alone; fused", measure
+        options,
+        "tuned; fused with ResNet-50, with unfitted adapters, without CLIP, without attention; TVGTANet alone; fused",
+        measure,
     )
 
 
@@ -179,8 +198,9 @@ def advice(options):
     def measure(draw):
         few = draw.labelled[:3]
         with seeded(0):
-            score = cross_validate(draw.start, few)[draw.name]
+            score = cross_validate(draw.start, few)[0][draw.name]
         on_three, on_five = (draw.score(draw.tuned(films)) for films in (few, draw.labelled))
+        print(f"  told to label more: {score.more_labels_would_pay}; two more gave {on_five - on_three:+.2f}")
         return [on_three, score.after, score.more_labels_would_pay, on_five]
 
     options.cases = options.cases or [number for number, case in enumerate(CASES) if case[2] == 5]

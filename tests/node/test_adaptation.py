@@ -1,7 +1,9 @@
 """With the real CLIP and ResNet-50, which are downloaded on first use."""
 
+import copy
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import open_clip
@@ -17,6 +19,7 @@ from pleura_node.adaptation.adapt import adapt
 from pleura_node.adaptation.held_out import _folds
 from pleura_node.adaptation.inputs import read_inputs
 from pleura_node.adaptation.plan import begin, plan
+from pleura_node.adaptation.tuning import Tuning
 from pleura_node.datasets.folder import LabelledFolder
 from pleura_node.evaluation.episodes import run_episodes
 from pleura_node.evaluation.evaluate import evaluate
@@ -31,12 +34,12 @@ from pleura_node.tvgtanet.clip import ARCHITECTURE, Clip
 from pleura_node.tvgtanet.crf import refine
 from pleura_node.tvgtanet.downloads import CLIP, FOLDER_VARIABLE, RESNET, download
 from pleura_node.tvgtanet.losses import dense_loss, prototype_loss, statistics_loss
-from pleura_node.tvgtanet.network import Matcher
-from pleura_node.tvgtanet.presets import PAPER
+from pleura_node.tvgtanet.network import Branch, Matcher
+from pleura_node.tvgtanet.presets import DEFAULT, PAPER
 from pleura_node.tvgtanet.pseudo_labels import PseudoLabeller
 from pleura_shared.device import best_device
 from pleura_shared.errors import PleuraError
-from pleura_shared.model.card import read_card
+from pleura_shared.model.card import Recipe, read_card
 from pleura_shared.model.file import Model
 from pleura_shared.phantom import Scanner
 from support import read_mask
@@ -85,9 +88,23 @@ def test_a_sample_of_the_supports_pixels_attends_as_all_of_them_do():
     matcher, maps = Matcher(Adapter(8, 1, 16)), []
     for limit in (None, 1024):
         matcher.take_supports(features, planes, limit)
-        maps.append(matcher(features[:1])[0])
+        maps.append(matcher(features[:1], None)[0])
     assert len(matcher.keys) < 1024
     torch.testing.assert_close(*maps, atol=0.04, rtol=0)
+
+
+def test_the_attention_alone_finds_even_a_thin_structure():
+    torch.manual_seed(0)
+    *supports, query = map(Example.phantom, range(4))
+    names, backbone = ("heart", "airways"), backbones.Federated(Model.load().network)
+    films = adapter_training.Films.of(supports, names)
+    (adapter,) = adapter_training.fit_adapters(backbone, (films, films.masks), [], films.masks.new_zeros(2), DEFAULT)
+    recipe = Recipe(preset=DEFAULT.name, prompts=names, clip_shares=(0, 0), crf=False)
+    branch = Branch(backbone, [adapter], names, recipe, replace(DEFAULT, classifier_share=0))
+    branch.take_supports(films)
+    heart, airways = branch(query.image[None].to(best_device())).cpu().numpy() > 0
+    assert jaccard(heart, query.masks["heart"].numpy() > 0.5) > 0.7
+    assert jaccard(airways, query.masks["airways"].numpy() > 0.5) > 0.2
 
 
 def test_the_adapter_equals_the_papers_layers_in_their_plain_order():
@@ -140,6 +157,21 @@ def test_a_new_structure_does_not_drag_the_known_ones_along():
     assert known.share < 0.4 < new.share == 1
     borrowed = start.network.to(best_device()).heads[start.card.structures.index("whole_lungs")]
     assert torch.equal(known.network.heads[known.heads["lungs"]].fine.weight, borrowed.fine.weight)
+
+
+def test_tunings_are_averaged_only_with_those_that_began_alike():
+    start, film = Model.load(), Example.phantom(0)
+
+    def tuning(head, bias):
+        (group,) = plan(start, [Example(film.image, {"lungs": film.masks[head]})])
+        fitted = copy.deepcopy(group.network)
+        fitted.heads[0].fine.bias.data += bias
+        return Tuning(group, fitted)
+
+    own = tuning("lungs", 1)
+    found = own.network([tuning("lungs", 2), tuning("heart", 50), tuning("lungs", 6)])
+    moved = found.heads[0].fine.bias - own.group.network.heads[0].fine.bias
+    assert moved.item() == pytest.approx(3 * own.group.share, abs=1e-4)
 
 
 def test_a_patient_is_never_both_fitted_and_scored(tmp_path):

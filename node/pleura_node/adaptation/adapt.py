@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from pleura_node.adaptation.held_out import cross_validate
 from pleura_node.adaptation.inputs import read_inputs
 from pleura_node.adaptation.joint import adapt_jointly
 from pleura_node.adaptation.report import Adaptation
@@ -45,27 +44,21 @@ def adapt(
         labelled, unlabelled, preset.input_format, MAX_UNLABELLED if start else 1, prompts or ()
     )
     with seeded(0):
-        if start is None:
-            adapted, decisions = _tvgtanet_alone([*films], others, prompts or {}, crf)
-            adapted.save(out)
-            return Adaptation({}, (), decisions)
-        adapted, decisions = adapt_jointly(start, [*films], others, prompts or {}, crf)
-        adapted.save(out)
-        scores = cross_validate(start, films)
-    wanted = _labelled_structures([*films]) or start.card.default_structures
-    return Adaptation(scores, tuple(name for name in wanted if name not in scores), decisions)
-
-
-def _labelled_structures(films: list[Example]) -> tuple[str, ...]:
-    return tuple(sorted({name for film in films for name in film.masks}))
+        if start:
+            adapted, report = adapt_jointly(start, films, others, prompts or {}, crf)
+        else:
+            adapted, report = _tvgtanet_alone([*films], others, prompts or {}, crf)
+    adapted.save(out)
+    return report
 
 
 def _tvgtanet_alone(
     films: list[Example], others: list[Example], prompts: dict[str, str], crf: bool
-) -> tuple[Model, list[str]]:
+) -> tuple[Model, Adaptation]:
     if not films:
         raise PleuraError("--preset paper needs a labelled image. The mask of images/a.png is STRUCTURE/a.png.")
-    candidates = candidate_prompts(_labelled_structures(films), prompts, PAPER)
+    structures = tuple(sorted({name for film in films for name in film.masks}))
+    candidates = candidate_prompts(structures, prompts, PAPER)
     branch, fits = fit_tvgtanet(ResNet(), films, others, candidates, PAPER, crf)
     origin = f"TVGTANet alone, fitted to {min(SUPPORTS, len(films))} of {len(films)} labelled images."
     card = Card(
@@ -77,7 +70,5 @@ def _tvgtanet_alone(
         origin=(origin,),
         recipe=branch.recipe,
     )
-    return Model(card, None, branch.state_dict()), [
-        origin,
-        *(f"{name}: {one.in_words()}" for name, one in fits.items()),
-    ]
+    decisions = [origin, *(f"{name}: {one.in_words()}" for name, one in fits.items())]
+    return Model(card, None, branch.state_dict()), Adaptation({}, (), decisions)

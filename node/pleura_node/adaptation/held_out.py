@@ -6,10 +6,9 @@ from dataclasses import replace
 from statistics import mean
 
 from pleura_node.adaptation.inputs import PatientFilm
-from pleura_node.adaptation.joint import succeeded
 from pleura_node.adaptation.plan import plan
 from pleura_node.adaptation.report import NOTICEABLE, Score
-from pleura_node.adaptation.tuning import tune
+from pleura_node.adaptation.tuning import Tuning, tune
 from pleura_node.metrics import jaccard
 from pleura_node.segmentation.predictor import Predictor
 from pleura_node.training.example import Example
@@ -20,20 +19,22 @@ FOLDS = 3
 _GAP_CLOSED = 0.5  # after K films, two more close this / (K + 2) of the gap between fitted films and others
 
 
-def cross_validate(start: Model, labelled: list[PatientFilm]) -> dict[str, Score]:
-    """For each structure that two films have. Each fold is planned and tuned afresh, but not taught."""
+def cross_validate(start: Model, labelled: list[PatientFilm]) -> tuple[dict[str, Score], list[Tuning]]:
+    """The score of each structure that two films have, and the folds' tunings. A fold is planned afresh."""
+    tunings = []
     before: dict[str, list[float]] = defaultdict(list)
     after, seen = before.copy(), before.copy()
     for number, (used, held) in enumerate(_folds(labelled), 1):
         say(f"Checking on films that are left out, fold {number}.")
         model = start
         for group in plan(start, used):
-            model = succeeded(model, group, tune(group, used), used, [])
+            tunings.append(tuning := tune(group, used))
+            model = group.succeeding(model, tuning.network(), len(used))
         for scores, scored, films in ((before, start, held), (after, model, held), (seen, model, used)):
             for name, score in _scores(scored, films):
                 if any(name in film.masks for film in used):
                     scores[name].append(score)
-    return {
+    by_structure = {
         name: Score(
             len(own),
             mean(before[name]) if before[name] else None,
@@ -42,6 +43,7 @@ def cross_validate(start: Model, labelled: list[PatientFilm]) -> dict[str, Score
         )
         for name, own in sorted(after.items())
     }
+    return by_structure, tunings
 
 
 def _folds(films: list[PatientFilm]) -> Iterator[tuple[list[Example], list[Example]]]:

@@ -2,7 +2,10 @@
 
 import torch
 
-from pleura_node.adaptation.plan import Group, plan
+from pleura_node.adaptation.held_out import cross_validate
+from pleura_node.adaptation.inputs import PatientFilm
+from pleura_node.adaptation.plan import plan
+from pleura_node.adaptation.report import Adaptation
 from pleura_node.adaptation.teaching import Teacher, teach, vote
 from pleura_node.adaptation.tuning import tune
 from pleura_node.segmentation.predictor import Predictor
@@ -13,14 +16,13 @@ from pleura_node.tvgtanet.fit import SUPPORTS, candidate_prompts, fit_tvgtanet
 from pleura_node.tvgtanet.presets import DEFAULT
 from pleura_shared.errors import PleuraError
 from pleura_shared.model.file import Model
-from pleura_shared.model.networks import CoDAFew
 from pleura_shared.progress import say
 
 
 def adapt_jointly(
-    start: Model, labelled: list[Example], unlabelled: list[Example], prompts: dict[str, str], crf: bool = False
-) -> tuple[Model, list[str]]:
-    """The adapted model, and what was decided on the way."""
+    start: Model, films: list[PatientFilm], unlabelled: list[Example], prompts: dict[str, str], crf: bool = False
+) -> tuple[Model, Adaptation]:
+    labelled: list[Example] = [*films]
     groups = plan(start, labelled)
     beginnings = {name: one for group in groups for name, one in group.beginnings.items()}
     for name, one in beginnings.items():
@@ -29,33 +31,21 @@ def adapt_jointly(
     candidates = candidate_prompts(tuple(beginnings), prompts, DEFAULT, start.card.structures)
     supports = labelled or own_best_masks(Predictor(start), unlabelled)
     branch, fits = fit_tvgtanet(Federated(start.network), supports, unlabelled[::-1], candidates, DEFAULT, crf)
+    scores, of_folds = cross_validate(start, films)
 
     model = start
     decisions = [] if labelled else [f"No film is labelled, so the model's {len(supports)} surest masks stood in."]
     for group in groups:
-        votes = {name: vote(fits[name].fit) for name in group.heads}
-        student = teach(Teacher(tune(group, labelled), group, branch, votes), labelled, unlabelled)
-        model = succeeded(model, group, student, labelled, unlabelled)
+        votes = {name: vote(fits[name].fit, one) for name, one in group.beginnings.items()}
+        teacher = Teacher(tune(group, labelled).network(of_folds), group, branch, votes)
+        model = group.succeeding(model, teach(teacher, labelled, unlabelled), len(labelled), len(unlabelled))
         for name, beginning in group.beginnings.items():
             decisions += [
                 f"{name}: {beginning.in_words()} It moved {group.share:.0%} of the way to the tuned weights.",
                 f"  {fits[name].in_words()} It has {votes[name]:.0%} of the vote.",
             ]
-    return model, decisions
-
-
-def succeeded(model: Model, group: Group, network: CoDAFew, labelled: list[Example], others: list[Example]) -> Model:
-    """The model in which `network` draws the group's structures. All others are drawn as they were."""
-    names = list(group.heads)
-    return model.succeeded_by(
-        network,
-        "adapted",
-        f"Adapted for {', '.join(names)} to {len(labelled)} labelled and {len(others)} other films, with TVGTANet.",
-        structures=group.structures,
-        sites=model.card.sites,
-        labelled=names if labelled else (),
-        taught=names,
-    )
+    wanted = sorted(beginnings) if labelled else start.card.default_structures
+    return model, Adaptation(scores, tuple(name for name in wanted if name not in scores), decisions)
 
 
 def own_best_masks(predictor: Predictor, films: list[Example]) -> list[Example]:

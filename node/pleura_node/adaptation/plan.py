@@ -1,11 +1,10 @@
 """Where each structure's adaptation begins, and how far it may move. Fits are Jaccard indices, from 0 to 1."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from pleura_node.metrics import jaccard
+from pleura_node.datasets.agreement import Fits, fits_of
 from pleura_node.segmentation.predictor import Predictor
 from pleura_node.training.example import Example
 from pleura_shared.device import best_device
@@ -13,13 +12,11 @@ from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.structures import structure
 
-_OWN_HEAD_LEAD = 0.06  # another head must fit one film better by this much, for a site's labels vary too
+_OWN_HEAD_LEAD = 0.04  # another head must fit one film better by this much, for a site's labels vary too
 _WORTH_BORROWING = 0.4  # a new structure starts afresh unless a head fits it so well
 _OTHER_CONVENTION = 0.12  # a shortfall this large is no accident
 _SHORTFALLS_OF_ONE, _SHARES_OF_ONE = (0, 0.03, 0.15, 0.25), (0.2, 0.1, 0.1, 0.7)
 _ALIKE = 0.2  # shares within this range are served by one network
-
-Fits = dict[str, list[float]]  # of each of the model's heads, on each film that has one structure's label
 
 
 @dataclass(frozen=True)
@@ -47,21 +44,28 @@ class Group:
     def share(self) -> float:
         return min(one.share for one in self.beginnings.values())
 
+    def succeeding(self, model: Model, network: CoDAFew, labelled: int, others: int = 0) -> Model:
+        """The model in which `network` draws these structures, after so many films. The rest are drawn as they were."""
+        names = list(self.heads)
+        return model.succeeded_by(
+            network,
+            "adapted",
+            f"Adapted for {', '.join(names)} to {labelled} labelled and {others} other films, with TVGTANet.",
+            structures=self.structures,
+            sites=model.card.sites,
+            labelled=names if labelled else (),
+            taught=names,
+        )
+
+    def begins_as(self, other: "Group") -> bool:
+        """Whether both train the same structures from the same weights."""
+        first, second = ({name: one.head for name, one in group.beginnings.items()} for group in (self, other))
+        return self.structures == other.structures and first == second
+
 
 def share_for(films: int) -> float:
     """How far to move towards weights that were trained on so many films. A few teach mostly their own quirks."""
     return films / (films + 4)
-
-
-def fits_of(start: Model, labelled: list[Example]) -> dict[str, Fits]:
-    """For each labelled structure."""
-    predictor = Predictor(start)
-    fits: dict[str, Fits] = defaultdict(lambda: defaultdict(list))
-    for film in labelled:
-        for head, found in predictor(film.image[0].numpy()).items():
-            for name, mask in film.masks.items():
-                fits[name][head].append(jaccard(found.mask, mask.numpy() > 0.5))
-    return fits
 
 
 def begin(name: str, fits: Fits) -> Beginning:
@@ -86,7 +90,7 @@ def plan(start: Model, labelled: list[Example]) -> list[Group]:
 
     Without labels, the plan is for all the structures on which a harm could be measured.
     """
-    beginnings = {name: begin(name, fits) for name, fits in sorted(fits_of(start, labelled).items())}
+    beginnings = {name: begin(name, fits) for name, fits in sorted(fits_of(Predictor(start), labelled).items())}
     if not labelled:
         beginnings = {name: Beginning(name, 0) for name in start.card.structures if name not in start.card.unmeasured()}
     structures = tuple(dict.fromkeys([*start.card.structures, *beginnings]))

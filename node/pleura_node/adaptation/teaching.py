@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pleura_node.adaptation.plan import Group, share_for
+from pleura_node.adaptation.plan import Beginning, Group, share_for
 from pleura_node.adaptation.tuning import Stage, blend, train
 from pleura_node.segmentation.predictor import Prediction, tidy
 from pleura_node.training.example import Example
@@ -20,13 +20,13 @@ from pleura_shared.progress import track
 TEACHING = Stage("Teaching", 1e-3, first_steps=8, steps_a_film=5, max_steps=140, cross_entropy=0)
 MAX_UNLABELLED = 64
 _DOUBTED = 0.3  # of the films: those where the teacher is least sure of a structure do not teach it
-_VOTE = 0.15
+_VOTE, _VOTE_ON_NEW = 0.2, 0.5  # a fresh head knows no more than TVGTANet does
 _USELESS_AND_GOOD = (0.4, 0.8)  # TVGTANet's vote rises between these fits
 
 
-def vote(fit: float) -> float:
+def vote(fit: float, beginning: Beginning) -> float:
     """TVGTANet's share of the fused logits, from its fit to its supports."""
-    return float(np.interp(fit, _USELESS_AND_GOOD, (0, _VOTE)))
+    return float(np.interp(fit, _USELESS_AND_GOOD, (0, _VOTE if beginning.head else _VOTE_ON_NEW)))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Training the compact network further, on a few of a hospital's films."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -36,12 +36,29 @@ class Stage:
 TUNING = Stage("Tuning", 2.5e-3, first_steps=64, steps_a_film=6, max_steps=300)
 
 
-def tune(group: Group, labelled: list[Example]) -> CoDAFew:
-    """The group's network, moved its share of the way to weights that fit the labels."""
+@dataclass(frozen=True)
+class Tuning:
+    """A group's network, trained all the way to some of the labels."""
+
+    group: Group
+    fitted: CoDAFew
+
+    def network(self, others: Iterable["Tuning"] = ()) -> CoDAFew:
+        """Moved the group's share of the way to the mean of this and those `others` that began alike.
+
+        Much of a tuning's move is the chance of its views and films, which cancels in the mean.
+        """
+        mean, alike = self.fitted, [one.fitted for one in others if one.group.begins_as(self.group)]
+        for count, other in enumerate(alike, 2):
+            mean = blend(mean, other, 1 / count)
+        return blend(self.group.network, mean, self.group.share)
+
+
+def tune(group: Group, labelled: list[Example]) -> Tuning:
     if not labelled:
-        return group.network
+        return Tuning(group, group.network)
     fresh = [name for name, one in group.beginnings.items() if one.head is None]
-    return blend(group.network, train(group.network, group.heads, TUNING, [(labelled, 4)], fresh), group.share)
+    return Tuning(group, train(group.network, group.heads, TUNING, [(labelled, 4)], fresh))
 
 
 def train(

@@ -1,20 +1,22 @@
-"""How well a site's labels agree with each of the bundled weights' structures. It is for the site's operator only."""
+"""How well a site's labels agree with each of a model's structures. It is for the site's operator only."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from statistics import median
 
 from pleura_node.datasets.cache import CachedFilm
 from pleura_node.datasets.cohort import Cohort
 from pleura_node.metrics import jaccard
-from pleura_node.parallel import in_parallel
-from pleura_node.segmentation.predictor import bundled_predictor
+from pleura_node.segmentation.predictor import Predictor, bundled_predictor
+from pleura_node.training.example import Example
 from pleura_shared.structures import KNOWN
 
 _SAMPLE = 40  # films for each structure, so that the time does not grow with the site
 _MIN_FILMS = 3
 _MIN_FIT, _MIN_LEAD = 70, 5  # in Jaccard points: another structure must fit this well, and this much better
+
+Fits = dict[str, list[float]]  # of each of a model's heads, on each film that has one structure's label
 
 
 @dataclass(frozen=True)
@@ -49,31 +51,28 @@ class Agreement:
         )
 
 
+def fits_of(predictor: Predictor, labelled: Iterable[Example]) -> dict[str, Fits]:
+    """Jaccard indices, from 0 to 1, for each labelled structure."""
+    fits: dict[str, Fits] = defaultdict(lambda: defaultdict(list))
+    for film in labelled:
+        truths = {name: mask.numpy() > 0.5 for name, mask in film.masks.items()}
+        for head, found in predictor(film.image[0].numpy()).items():
+            for name, truth in truths.items():
+                fits[name][head].append(jaccard(found.mask, truth))
+    return fits
+
+
 def agreements(cohort: Cohort, structures: Collection[str]) -> list[Agreement]:
+    """With the bundled weights."""
     films = [film for own in cohort.films.values() for film in own]
-    samples = {name: _spread([film for film in films if name in film.structures]) for name in structures}
-    sampled = list(dict.fromkeys(film for sample in samples.values() for film in sample))
-    fits = dict(zip(sampled, in_parallel(_fits, sampled), strict=True))
     found = []
-    for name, sample in samples.items():
-        by_structure = defaultdict(list)
-        for film in sample:
-            for other, fit in fits[film][name].items():
-                by_structure[other].append(fit)
-        if sample:
-            found.append(Agreement(name, len(sample), {other: median(own) for other, own in by_structure.items()}))
+    for name in structures:
+        if sample := _spread([film for film in films if name in film.structures]):
+            fits = fits_of(bundled_predictor(), (film.load() for film in sample))[name]
+            found.append(Agreement(name, len(sample), {head: 100 * median(own) for head, own in fits.items()}))
     return found
 
 
 def _spread(films: list[CachedFilm]) -> list[CachedFilm]:
     count = min(len(films), _SAMPLE)
     return [films[index * len(films) // count] for index in range(count)]
-
-
-def _fits(film: CachedFilm) -> dict[str, dict[str, float]]:
-    example = film.load()
-    found = bundled_predictor()(example.image[0].numpy())
-    truths = {name: mask.numpy() > 0.5 for name, mask in example.masks.items()}
-    return {
-        name: {other: 100 * jaccard(one.mask, truth) for other, one in found.items()} for name, truth in truths.items()
-    }

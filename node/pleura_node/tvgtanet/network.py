@@ -20,6 +20,7 @@ from pleura_shared.model.file import Model
 from pleura_shared.model.networks import resize
 
 _SHARPNESS = 8.0  # the logit of a pixel that stands as far above the threshold as the usual foreground pixel
+_DOUBT = 1e-3  # no probability is nearer to 0 or 1
 _FAR_FROM_EDGES = 0.05  # such a pixel's chance to be a key, against one on an edge
 
 
@@ -43,14 +44,16 @@ class Matcher(nn.Module):
             weights = (times / chances[drawn]).to(planes.device)
             self.keys, self.values = self.keys[drawn], self.values[drawn] * weights[:, None]
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, cosine_scale: float | None) -> Tensor:
         """(2, structures, rows, columns): the dense cross-attention map, and the classifier's."""
         query = self.adapter(features.permute(0, 2, 3, 1))
         spare = -self.values.shape[1] % query.shape[-1]  # the fused kernel wants equal widths
         values = functional.pad(self.values, (0, spare))
         queries, keys, values = (part[None, None] for part in (query.flatten(0, 2), self.keys, values))
-        attended = functional.scaled_dot_product_attention(queries, keys, values)[0, 0, :, : self.values.shape[1]]
-        inside, labelled = attended.T.unflatten(1, query.shape[1:3]).chunk(2)
+        if cosine_scale:
+            queries, keys = functional.normalize(queries, dim=-1), functional.normalize(keys, dim=-1)
+        attended = functional.scaled_dot_product_attention(queries, keys, values, scale=cosine_scale)[0, 0]
+        inside, labelled = attended.T[: self.values.shape[1]].unflatten(1, query.shape[1:3]).chunk(2)
         return torch.stack([inside / labelled.clamp(min=1e-12), self.adapter.classify(query)[0].sigmoid()])
 
 
@@ -92,18 +95,18 @@ class Branch(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         """(1, channels, side, side) to (structures, side, side) logits."""
         levels = self._backbone.levels(self._backbone.standardise(image))
-        finest = levels[0].shape[-1]
-        maps = [resize(matcher(level), finest) for matcher, level in zip(self._matchers, levels, strict=True)]
+        finest, scale = levels[0].shape[-1], self.preset.cosine_scale
+        maps = [resize(matcher(level, scale), finest) for matcher, level in zip(self._matchers, levels, strict=True)]
         attention, classifier = resize(torch.stack(maps).mean(0), image.shape[-1])
         joined = attention.lerp(classifier, self.preset.classifier_share)
         if self._labeller:
             joined = joined.lerp(self._labeller(image), joined.new_tensor(self.recipe.clip_shares)[:, None, None])
-        logits = torch.stack([_logits(plane) for plane in joined])
+        logits = torch.stack([_thresholded(one) for one in joined]) if self.preset.thresholded else joined.logit(_DOUBT)
         return refine(logits, image[0]) if self.recipe.crf else logits
 
 
-def _logits(plane: Tensor) -> Tensor:
-    """Zero at the authors' threshold: the mean, or Otsu's without the lowest twentieth of the range if larger."""
+def _thresholded(plane: Tensor) -> Tensor:
+    """Logits, zero at the authors' threshold: the larger of the mean, and Otsu's less the range's lowest twentieth."""
     low, high = plane.aminmax()
     above = plane - max(
         float(threshold_otsu(plane[plane >= low.lerp(high, 12 / 255)].cpu().numpy())), float(plane.mean())

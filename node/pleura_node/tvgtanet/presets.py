@@ -20,6 +20,8 @@ class Preset:
     shear: int  # the largest, in degrees
     anchors: int | None  # positions that stand for all in the dense loss; None takes them all
     keys: int | None  # pixels that stand for all the supports' in the attention; None takes them all
+    cosine_scale: float | None  # of the attention's cosines; None for the plain scaled dot product
+    thresholded: bool  # whether the map is cut at the authors' threshold, and not taken as a probability
     classifier_share: float  # of the prediction; the attention maps have the rest
     clip_share: float  # of the prediction, if CLIP's masks fit the labels well
 
@@ -34,6 +36,8 @@ DEFAULT = Preset(
     shear=8,
     anchors=64,
     keys=1024,
+    cosine_scale=25,
+    thresholded=False,
     classifier_share=0.5,
     clip_share=0,
 )
@@ -47,6 +51,8 @@ PAPER = Preset(
     shear=20,
     anchors=None,
     keys=None,
+    cosine_scale=None,
+    thresholded=True,
     classifier_share=1 / 14,  # one more map beside the 13 levels
     clip_share=1 / 14,
 )
