@@ -7,13 +7,14 @@ give what a pass over that film alone would (Goodfellow, arXiv:1510.01799).
 from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from threading import local
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
-from pleura_shared.model.networks import CoDAFew, joined
+from pleura_shared.model.networks import CoDAFew, StructureHead, joined
 
 Layer = nn.Conv2d | nn.GroupNorm
 Loss = Callable[[Tensor], Tensor]  # of one film's logits
@@ -46,10 +47,10 @@ class PerPatient:
         outputs = [detail, context, *(output for _, _, output in calls)]
         at_detail, at_context, *slopes = torch.autograd.grad(logits, outputs, at_logits)
 
-        found = {}
+        found: dict[Tensor, Tensor] = {}
         for (layer, inputs, _), slope in zip(calls, slopes, strict=True):
             found |= self._of_layers([layer], inputs, slope)
-        heads = [self._copy.heads[index] for index in self._heads]
+        heads = [cast(StructureHead, self._copy.heads[index]) for index in self._heads]
         if places := [place for place, head in enumerate(heads) if head.fine.weight in self._originals]:
             found |= self._of_layers([heads[place].fine for place in places], fine, at_detail[:, places])
             found |= self._of_layers([heads[place].coarse for place in places], coarse, at_context[:, places])
