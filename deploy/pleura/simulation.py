@@ -15,6 +15,7 @@ from pleura_coordinator.admin.launch import launch, load_start
 from pleura_coordinator.admin.sites import invite
 from pleura_coordinator.state.home import CoordinatorHome
 from pleura_coordinator.state.runs import latest_run, reasons
+from pleura_node.imaging.discovery import check_folder
 from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output
@@ -125,8 +126,7 @@ def simulate(
 
 def _site_names(folders: Sequence[Path]) -> list[str]:
     for folder in folders:
-        if not folder.is_dir():
-            raise PleuraError(f"{folder} is not a folder.")
+        check_folder(folder)
     names = [check_name(Path(os.path.abspath(folder)).name, "site") for folder in folders]  # noqa: PTH100 (keeps links)
     if len(set(names)) < len(names):
         raise PleuraError("Two folders have the same name. A folder's name is its site's name, so rename one.")

@@ -52,7 +52,7 @@ def state_of(gains, rng=None, patients=250, labelled=250, structure="lungs"):
 def test_the_model_goes_as_far_as_the_gains_allow(gains, step):
     verdict = judge(state_of(gains), ["lungs"])
     assert verdict.steps == {"lungs": step}
-    assert ["show harm to lungs" in note for note in verdict.notes] == [True] * (not step)
+    assert ["may have harmed lungs" in note for note in verdict.notes] == [True] * (not step)
     expected = [means[step == 1] if step else 0 for means in gains.values() if means]
     assert [one.gain for one in verdict.gains] == pytest.approx(expected)
 

@@ -60,6 +60,8 @@ def test_a_stopped_command_a_moved_run_and_a_damaged_checkpoint(tmp_path, start,
     pleura("node", "resume", "--home", tmp_path / "north")
     wait_for(lambda: federation.state.is_over)
     pleura(*run)
+    assert "has finished already" in pleura(*run, status=1)
+    assert admin.status(tmp_path / "north")["running"]
     assert [one["run"] for one in admin.status(tmp_path / "north")["runs"]] == [first := run_of(out)]
 
     assert "over its cap" in pleura(*run, "--epsilon=3", status=1)
@@ -101,7 +103,7 @@ def test_a_weak_plan_stops_and_going_on_anyway_costs_one_epsilon_in_all(tmp_path
     assert "No budget was spent" in pleura(*run, "--patients=3", status=1)
     assert spent() == 0
     for _ in range(2):
-        assert "Counting cost each site ε = 0.04" in pleura(*run, status=1)
+        assert "A noised count cost each site ε = 0.04" in pleura(*run, status=1)
         assert spent() == status(federation.hub)["epsilon_spent"]["north"] == 0.04
     pleura(*run, "--anyway")
     assert 0.99 < spent() <= 1

@@ -51,6 +51,7 @@ def test_the_site_and_its_coordinator_finish_the_run_that_they_had_begun_and_tra
     hub, node = CoordinatorHome(stored / "coordinator"), NodeHome(stored / "node")
     before = admin.status(node.root)
     assert (before["witnessed"], [run["rounds_sent"] for run in before["runs"]]) == (True, [1, 1])
+    assert not before["running"]
     assert before["epsilon_spent"] == pytest.approx(2, abs=0.02)
 
     start("coordinator", "serve", "--port=0", "--home", hub.root)

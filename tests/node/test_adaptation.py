@@ -16,8 +16,8 @@ from torch.nn import functional
 from pleura.phantom_sites import PhantomSite
 from pleura_coordinator.admin.launch import load_start
 from pleura_node.adaptation.adapt import adapt
-from pleura_node.adaptation.held_out import _folds
-from pleura_node.adaptation.inputs import read_inputs
+from pleura_node.adaptation.held_out import _folds, cross_validate
+from pleura_node.adaptation.inputs import PatientFilm, read_inputs
 from pleura_node.adaptation.plan import begin, plan
 from pleura_node.adaptation.tuning import Tuning
 from pleura_node.datasets.folder import LabelledFolder
@@ -26,6 +26,7 @@ from pleura_node.evaluation.evaluate import evaluate
 from pleura_node.imaging.film import GREY
 from pleura_node.metrics import jaccard
 from pleura_node.results.segment import segment_folder
+from pleura_node.segmentation.predictor import Predictor
 from pleura_node.training.example import Example
 from pleura_node.tvgtanet import adapter_training, backbones
 from pleura_node.tvgtanet import fit as tvgtanet
@@ -172,6 +173,15 @@ def test_tunings_are_averaged_only_with_those_that_began_alike():
     found = own.network([tuning("lungs", 2), tuning("heart", 50), tuning("lungs", 6)])
     moved = found.heads[0].fine.bias - own.group.network.heads[0].fine.bias
     assert moved.item() == pytest.approx(3 * own.group.share, abs=1e-4)
+
+
+def test_a_score_on_the_models_own_masks_is_not_passed_off_as_accuracy():
+    predictor = Predictor.load(None)
+    images = [Example.phantom(seed).image for seed in range(2)]
+    masks = [torch.from_numpy(predictor(image[0].numpy())["lungs"].mask).float() for image in images]
+    films = [PatientFilm(image, {"lungs": mask}, name) for image, mask, name in zip(images, masks, "ab", strict=True)]
+    scores, _ = cross_validate(Model.load(), films)
+    assert "the model's own masks" in scores["lungs"].in_words()
 
 
 def test_a_patient_is_never_both_fitted_and_scored(tmp_path):

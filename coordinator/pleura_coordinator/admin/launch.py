@@ -1,5 +1,6 @@
 """`pleura coordinator run`: hand `serve` a plan, and watch until its model is written."""
 
+import filecmp
 import secrets
 import time
 from collections import deque
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from pleura_coordinator.admin.planning import MIN_ROUNDS, SAMPLE_RATE, check_sizes
 from pleura_coordinator.state.home import CoordinatorHome
-from pleura_coordinator.state.runs import RunFolder, RunState, latest_run, new_run_folder
+from pleura_coordinator.state.runs import RunFolder, RunState, all_runs, latest_run, new_run_folder
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output, write_atomically
 from pleura_shared.locks import exclusively
@@ -78,6 +79,7 @@ def launch(
     with exclusively(home / "launch.lock", _BUSY), ExitStack() as held:
         folder = _run_to_go_back_to(coordinator, request)
         if folder is None:
+            _check_not_done_already(home, request, out)
             counted = _counted_run(home, epsilon)
             folder = counted or new_run_folder(home)
             held.enter_context(exclusively(folder.launcher_lock, _BUSY))
@@ -87,6 +89,19 @@ def launch(
             folder.write(_first_state(request, counted.read() if counted else None, tuple(patients), anyway, simulated))
         _watch(coordinator, folder, check)
         _collect(folder, out)
+
+
+def _check_not_done_already(home: Path, request: _Request, out: Path) -> None:
+    """A command that is repeated by mistake would spend the patients' privacy again, and replace what it paid for."""
+    if not out.is_file():
+        return
+    for folder in all_runs(home):
+        is_written = folder.result.exists() and filecmp.cmp(folder.result, out, shallow=False)
+        if is_written and _Request.of(folder, request) == request:
+            raise PleuraError(
+                f"A run with these options has finished already, and {out} is its model. Nothing more was spent. "
+                f"To spend ε = {request.epsilon:g} on another run, name another --out."
+            )
 
 
 def _counted_run(home: Path, epsilon: float) -> RunFolder | None:
@@ -186,8 +201,8 @@ def _rounds(states: Iterator[RunState]) -> Iterator[int]:
 def _secure_aggregation_in_words(state: RunState) -> str:
     if state.secure:
         return "The run has secure aggregation."
-    why = f"it takes {MIN_PEERS} sites" if state.secure_aggregation else "it was turned off"
-    return f"The run has no secure aggregation, for {why}. The coordinator sees each site's noised updates."
+    why = f"needs {MIN_PEERS} sites" if state.secure_aggregation else "was turned off"
+    return f"The run has no secure aggregation, which {why}. The coordinator sees each site's noised updates."
 
 
 def _collect(folder: RunFolder, out: Path) -> None:

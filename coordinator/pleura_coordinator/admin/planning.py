@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pleura_shared.errors import PleuraError
 from pleura_shared.protocol.accounting import check_settings
-from pleura_shared.protocol.messages import MAX_PATIENTS
+from pleura_shared.protocol.messages import DEFAULT_CAP, MAX_PATIENTS
 from pleura_shared.protocol.weighting import effective_patients
 
 MIN_ROUNDS, SAMPLE_RATE = 24, 0.2
@@ -62,13 +62,18 @@ class Settings:
             f"The plan's strength is {own:.0f}. The nearest measured runs, of strength "
             f"{strength(trial.patients, trial.epsilon):.0f} ({_listed(trial.patients)} children at ε = "
             f"{trial.epsilon:g}), gained {trial.gain:+.1f} Jaccard points on other children's lungs.",
+            "A new structure, or another way of drawing one, gains more. Adults' usual labels, or none, gain less.",
         ]
+        epsilon = self.epsilon
         if self.is_too_weak:
             times = TOO_WEAK / own
+            epsilon = math.ceil(10 * self.epsilon * times) / 10
             lines.append(
                 f"Below {TOO_WEAK}, noise drowns the patients, and a run can teach next to nothing. It would take "
-                f"{times:.1f} times the patients, or ε = {math.ceil(10 * self.epsilon * times) / 10:g}."
+                f"{times:.1f} times the patients, or ε = {epsilon:g}."
             )
+        if epsilon > DEFAULT_CAP:
+            lines.append(f"A site refuses ε = {epsilon:g} unless its operator has raised its cap from {DEFAULT_CAP:g}.")
         return lines
 
 

@@ -20,7 +20,7 @@ def settle_plan(run: ActiveRun) -> None:
         patients = _sizes(run, uncounted)
     settings = choose_settings(patients, draft.epsilon, run.state.asked_rounds)
     if settings.is_too_weak and not run.state.anyway:
-        cost = f"Counting cost each site ε = {draft.census_epsilon:g}" if needs_census else "No budget was spent"
+        cost = f"A noised count cost each site ε = {draft.census_epsilon:g}" if needs_census else "No budget was spent"
         advice = (
             "Add sites or patients, and state the new sizes with --patients; or pass --anyway to train all the same."
         )

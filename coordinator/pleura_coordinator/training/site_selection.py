@@ -48,7 +48,7 @@ class SiteSelection:
             cannot_be_enough = len(willing) + len(insisting) + len(unanswered) < needed
             too_many_refused = is_settled and len(answered) >= needed
             if refusals and not deciding and (cannot_be_enough or too_many_refused):
-                heading = f"{len(willing)} of the {needed} sites needed accept the plan. No budget was spent."
+                heading = f"The run needs {needed} sites, and {len(willing)} accepted the plan. No budget was spent."
                 raise RunEnded("failed", reasons(heading, refusals))
             self._say_waiting(len(willing), deciding, offline=unanswered - deciding)
 

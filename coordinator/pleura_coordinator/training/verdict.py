@@ -22,6 +22,9 @@ class Estimate(NamedTuple):
     error: float  # a standard error
     patients: float
 
+    def in_words(self) -> str:
+        return f"{self.gain:+.1f} ± {_CONFIDENCE * self.error:.1f}"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -55,8 +58,8 @@ def judge(state: RunState, known: Collection[str]) -> Verdict:
             figures = {"gain": round(gain, 2), "margin": round(_CONFIDENCE * error, 2), "step": steps[name]}
             gains.append(Gain(run=state.plan.run, site=site, structure=name, **figures))
         if not steps[name]:
-            shown = ", ".join(f"{site} {half.gain:+.1f}" for site, (half, _) in by_site.items())
-            notes.append(f"The sites' gains show harm to {name} ({shown}), so the model draws it as its start did.")
+            shown = ", ".join(f"{site} {half.in_words()}" for site, (half, _) in by_site.items())
+            notes.append(f"The run may have harmed {name} ({shown}), so the model draws it as its start did.")
     return Verdict(steps, tuple(gains), tuple(notes))
 
 

@@ -1,6 +1,8 @@
 """`pleura coordinator ...`"""
 
 import re
+import shlex
+import sys
 from contextlib import suppress
 from typing import Annotated
 
@@ -57,6 +59,9 @@ def invite(site: Site, home: Home = HOME) -> None:
     from pleura_coordinator.admin.sites import invite
 
     show([invite(home, site)])
+    if sys.stdout.isatty():
+        show(["", "Send that token privately. It works once, within seven days:"])
+        show([f"  pleura node join --site {shlex.quote(site)} --data FOLDER --invite TOKEN"])
 
 
 @app.command(epilog=examples("coordinator plan --patients 250,400,1200 --epsilon 1"))
@@ -109,7 +114,8 @@ def run(
         patients=_sizes(patients) if patients else (),
         anyway=anyway,
     )
-    show([f"Wrote {out}.", *read_card(out).last_run_in_words()])
+    check = f"pleura evaluate LABELLED --model {out} --baseline {model or 'bundled'}"
+    show([f"Wrote {out}.", *read_card(out).last_run_in_words(), f"Another hospital can measure its own gain: {check}"])
 
 
 @app.command(epilog=examples("coordinator status --json"))

@@ -34,3 +34,4 @@ def review(
 
     with suppress(KeyboardInterrupt):
         serve_review(results, labels, films, port, announce, browser=browser)
+    show([f"Your labels are in {labels}. To adapt a model to them: pleura adapt {labels} --out local.safetensors"])

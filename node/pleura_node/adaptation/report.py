@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 NOTICEABLE = 0.5  # Jaccard points
+_ITS_OWN = 97.5  # no two people agree so well
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Score:
         advice = "Another label or two would pay." if self.more_labels_would_pay else "More labels would add little."
         if self.before is not None and self.after < self.before - NOTICEABLE:
             advice = f"That is worse: check that the labels are drawn alike. {advice}"
+        if self.before is not None and self.before > _ITS_OWN:
+            advice = "The labels are nearly the model's own masks, so that is no accuracy. Correct some where it errs."
         return f"{before}, {self.after:.1f} after, on {self.films} films. {advice}"
 
 

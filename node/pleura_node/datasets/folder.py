@@ -14,7 +14,7 @@ from pleura_node.datasets.parts import join_parts
 from pleura_node.datasets.patients import PatientFiles
 from pleura_node.datasets.seg import Identity, SegFile, identify, read_segs
 from pleura_node.datasets.volumes import is_volume, read_volume
-from pleura_node.imaging.discovery import find_files, without_suffix
+from pleura_node.imaging.discovery import check_folder, find_files, without_suffix
 from pleura_node.imaging.faults import while_reading
 from pleura_node.imaging.film import GREY, Film, InputFormat, Mask
 from pleura_node.imaging.reader import read_film
@@ -42,8 +42,7 @@ class LabelledFolder:
         may_be_bare: bool = False,
     ) -> None:
         """A bare folder is an export as it came, with films at any depth and no mask folder."""
-        if not root.is_dir():
-            raise PleuraError(f"{root} is not a folder.")
+        check_folder(root)
         self.root = root
         self.masks: dict[str, dict[str, list[MaskFile]]] = defaultdict(dict)  # by image id, then structure
         self.segs: dict[str, list[SegFile]] = defaultdict(list)  # by image id

@@ -20,7 +20,7 @@ from pleura_node.privacy.events import (
 )
 from pleura_node.privacy.ledger import UNWITNESSED, Transaction
 from pleura_shared.errors import PleuraError
-from pleura_shared.locks import exclusively
+from pleura_shared.locks import exclusively, is_held
 from pleura_shared.model.card import read_card
 from pleura_shared.protocol.messages import DELTA, SMALL_DELTA, STEPS, Charge
 
@@ -50,6 +50,7 @@ def status(home: Path) -> dict[str, Any]:
     return {
         "site": account.opened.site,
         "state": account.state,
+        "running": is_held(node.running_lock),
         "coordinator": membership.coordinator.url if membership else None,
         "fingerprint": membership.coordinator.fingerprint if membership else None,
         "structures": account.structures,
@@ -101,6 +102,7 @@ def _epsilon_at_small_delta(run: Run) -> float | None:
 def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
     state = {"active": "takes part in runs", "paused": "is paused", "left": "has left"}[figures["state"]]
     yield f"{figures['site']} {state}. It labels: {', '.join(figures['structures']) or 'nothing'}."
+    yield "Its node is running." if figures["running"] else "Its node is not running. `pleura node join` starts it."
     required = Required(
         secure_aggregation=figures["requires_secure_aggregation"], approval=figures["requires_approval"]
     )
@@ -123,15 +125,20 @@ def status_in_words(figures: dict[str, Any]) -> Iterator[str]:
         yield f"  {run['started'][:10]}  run {run['run']}  ε = {run['epsilon']:.3f}, δ = {run['delta']:g}  {detail}"
         if run["epsilon_at_small_delta"] is not None:
             yield f"    That is also ε = {run['epsilon_at_small_delta']:.3f} at δ = {figures['small_delta']:g}."
-        for gain in run["gains"]:
-            yield (
-                f"    Its gain on {gain['structure']} here is exactly {gain['exact']:+.2f} Jaccard points. That figure "
-                f"never left; others see {gain['noised']:+.1f} ± {gain['margin']:.1f}."
-            )
+        yield from (f"    {_gain_in_words(gain)}" for gain in run["gains"])
         if run["model"]:
-            yield f"    Its model is {run['model']}"
+            yield f"    Its model, for `pleura segment --model`, is {run['model']}"
     if not figures["witnessed"]:
         yield UNWITNESSED
+
+
+def _gain_in_words(gain: dict[str, Any]) -> str:
+    if not gain["margin"]:
+        return f"It may have harmed {gain['structure']}, so its model draws that as its start did."
+    return (
+        f"Its gain on {gain['structure']} here is exactly {gain['exact']:+.2f} Jaccard points. That figure "
+        f"never left; others see {gain['noised']:+.1f} ± {gain['margin']:.1f}."
+    )
 
 
 def verified_log(home: Path) -> Transaction:

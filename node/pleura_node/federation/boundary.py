@@ -59,7 +59,7 @@ class Boundary:
         except Exception as error:
             log.error("%s. The coordinator is told only of a fault.", error, exc_info=not isinstance(error, OSError))
             code = Code.FAILED
-        log.info("Refused an instruction: %s.", code)
+        log.info("Refused an instruction: %s. The coordinator shows: %s.", code, messages.REASONS[code])
         with self._ledger.transaction() as tx:
             return _record(tx, messages.Refusal(code=code))
 
@@ -117,6 +117,7 @@ class Boundary:
                     raise Refuse(Code.OUTSIDE_PLAN)
                 count = census(len(self._patients), plan)
                 tx.add(counted := Counted(run=plan.run, epsilon=plan.census_epsilon, noised_patients=count))
+                log.info("Sending a noised count of the patients, for ε = %.3f.", plan.census_epsilon)
             return _record(tx, messages.Count(run=plan.run, noised_patients=counted.noised_patients))
 
     def _round(self, asked: Round, pads: Pads) -> bytes:

@@ -133,7 +133,12 @@ def _enrol(node: NodeHome, invite: Invite, declared: tuple[str, ...], limits: Li
         Ledger.create(node.ledger_file, invite.site, declared, limits)
     with node.ledger().transaction() as tx:
         tx.add(Enrolled(coordinator=invite.coordinator.url))
+        limits = tx.account.limits
     Membership(coordinator=invite.coordinator, invite_sha256=digest(invite.secret)).store(node.membership_file)
+    say(
+        f"Enrolled as {invite.site}, with a lifetime budget of ε = {limits.budget:g}, and a cap of {limits.cap:g}. "
+        "Leave this running. `pleura node status` shows what is spent."
+    )
 
 
 def _has_left(ledger: Ledger) -> bool:

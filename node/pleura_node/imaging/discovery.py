@@ -10,10 +10,15 @@ from pleura_shared.errors import PleuraError
 _IMAGE_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
 
 
+def check_folder(path: Path) -> None:
+    if not path.is_dir():
+        advice = f" Give the one that holds it: {path.absolute().parent}" if path.is_file() else ""
+        raise PleuraError(f"{path} is not a folder.{advice}")
+
+
 def find_files(folder: Path, skip: Callable[[Path], bool] = lambda _: False) -> list[Path]:
     """Every file below `folder`, in order. A folder that cannot be listed is returned as if it were a file."""
-    if not folder.is_dir():
-        raise PleuraError(f"{folder} is not a folder.")
+    check_folder(folder)
 
     def walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where access is denied)

@@ -7,10 +7,20 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pleura_shared.protocol.messages import ALIASED, DELTA, Charge, Code, Offer, Plan, Scores, Structures
+from pleura_shared.protocol.messages import (
+    ALIASED,
+    DEFAULT_BUDGET,
+    DEFAULT_CAP,
+    DELTA,
+    Charge,
+    Code,
+    Offer,
+    Plan,
+    Scores,
+    Structures,
+)
 from pleura_shared.records import Name, Record, RunId
 
-DEFAULT_BUDGET, DEFAULT_CAP = 4.0, 2.0
 MIN_LIFETIME_RUNS = 10  # each costs δ, however small its ε
 _BUDGET_A_RUN = DEFAULT_BUDGET / MIN_LIFETIME_RUNS
 ROUNDING = 1e-6  # by which another processor's ε for the same plan may differ

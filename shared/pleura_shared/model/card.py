@@ -58,6 +58,8 @@ def gains_in_words(gains: Sequence[Gain]) -> list[str]:
         if len(own) > 1:
             mean, margin = fmean(one.gain for one in own), hypot(*(one.margin for one in own)) / len(own)
             lines.append(f"The mean of {len(own)} sites, {name}: {mean:+.1f} ± {margin:.1f}")
+    if any(gain.step and abs(gain.gain) <= gain.margin for gain in gains):
+        lines.append("A gain within its margin shows nothing either way.")
     heading = f"Gains of run {gains[0].run} over its start, in Jaccard points, with 95% margins for their noise:"
     return [heading, *(f"  {line}" for line in lines)]
 

@@ -10,6 +10,7 @@ from pleura_shared.model.dimensions import Dimensions
 from pleura_shared.records import Name, Record, RunId
 
 DELTA = 1e-5  # of one run, at every site
+DEFAULT_BUDGET, DEFAULT_CAP = 4.0, 2.0  # a site's ε over its lifetime, and in one run
 SMALL_DELTA = 1e-7  # ε is stated at this δ too, since δ should be far below one over a site's number of patients
 MAX_EPSILON, MAX_ROUNDS, MAX_PATIENTS = 50, 2000, 10**7
 PROTOCOL, PROTOCOL_HEADER = 3, "pleura-protocol"  # both sides must have the same
@@ -154,7 +155,7 @@ class Code(StrEnum):
 REASONS = {
     Code.MALFORMED: "it could not read the message; check that both sides run the same pleura",
     Code.TOO_LITTLE_NOISE: "the plan has too little noise for the ε that it claims",
-    Code.OVER_CAP: "the plan's ε is over its cap for one run; lower --epsilon",
+    Code.OVER_CAP: "the plan's ε is over its cap for one run; lower --epsilon, or have the cap raised",
     Code.OVER_BUDGET: "the plan's ε is more than is left of its privacy budget, or its δ is",
     Code.OUTSIDE_PLAN: "the round is not part of the plan that it agreed to",
     Code.RUN_CLOSED: "it was restored from a backup, and will not go on with earlier runs",

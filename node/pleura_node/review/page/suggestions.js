@@ -11,7 +11,7 @@ function offerSuggestions(films, reviewer, list) {
       const { suggested, labelled, folder } = await ask("GET", "progress");
       for (const film of films) film.suggested = suggested.includes(film.id);
       first = films.find((film) => film.suggested);
-      control("progress").textContent = `${labelled} labelled so far, in ${folder}`;
+      control("progress").textContent = `${labelled} labelled so far, in ${folder}/`;
     } catch (error) {
       control("progress").textContent = error.message;
     }
