@@ -24,7 +24,7 @@ from pleura_node.training.teacher import Teacher
 from pleura_shared.device import best_device
 from pleura_shared.model.file import Model
 from pleura_shared.model.losses import supervised_loss
-from pleura_shared.model.networks import CoDAFew, resize
+from pleura_shared.model.networks import CoDAFew, joined, resize
 from pleura_shared.model.weights import flatten
 from pleura_shared.protocol.accounting import calibrate
 from pleura_shared.structures import DEFAULT
@@ -71,7 +71,7 @@ class Segmentation(nn.Module):
         fine, coarse = self.segmenter(self.content(films))
         learning = [head.fine(fine) + resize(head.coarse(coarse), fine.shape[-1]) for head in self.heads[:2]]
         rest = range(2, len(self.heads))
-        return torch.cat([*learning, CoDAFew.from_features(self, fine, coarse, rest)], 1)
+        return torch.cat([*learning, joined(*CoDAFew.head_maps(self, fine, coarse, rest))], 1)
 
 
 def for_opacus(network):

@@ -16,7 +16,7 @@ from pleura_shared.model.file import Model
 from pleura_shared.progress import say
 
 FOLDS = 3
-_GAP_CLOSED = 0.5  # after K films, two more close this / (K + 2) of the gap between fitted films and others
+_GAP_CLOSED = 0.25  # after K films, two more close this / (K + 2) of the gap between fitted films and others
 
 
 def cross_validate(start: Model, labelled: list[PatientFilm]) -> tuple[dict[str, Score], list[Tuning]]:
