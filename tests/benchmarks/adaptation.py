@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from accuracy import NEW, site_folder
 from common import arguments, fresh, linked, measured
 
 from pleura_node.adaptation import joint
@@ -48,6 +49,7 @@ CASES = [
     ("covid-anatomy", "airways", 5, True),
     ("shenzhen", "lungs", 5, False),
     ("openist", "lungs", 5, False),
+    ("children-test:new", NEW, 5, False),
 ]
 FILMS = 161  # of a site, at most
 
@@ -98,7 +100,9 @@ class Draw:
 
     def __init__(self, options, case, seed):
         site, self.name, count, lacking = case
-        films = list(np.random.default_rng(seed).permutation(read_site(options.data / "cxr" / site)))
+        films = list(
+            np.random.default_rng(seed).permutation(read_site(site_folder(options.data / "cxr", options.work, site)))
+        )
         self.labelled = [film.labelled(self.name) for film in films if film.film][:count]
         self.rest = [film for film in films if film.patient not in {one.patient for one in self.labelled}]
         self.unlabelled = [Example(film.example.image, {}) for film in self.rest if film.film][:MAX_UNLABELLED]
