@@ -20,7 +20,7 @@ from pleura_node.privacy.witness import FOLDER_VARIABLE
 from pleura_shared.errors import PleuraError
 from pleura_shared.files import prepare_output
 from pleura_shared.progress import say
-from pleura_shared.protocol.accounting import check_settings
+from pleura_shared.protocol.sizing import check_settings
 from pleura_shared.records import check_name
 
 

@@ -45,7 +45,7 @@ def node_home(work, runs):
         ledger = Ledger.create(home / "ledger.sqlite", "north", ("lungs",), Limits(budget=100))
         for plan in (new_plan() for _ in range(runs)):
             with ledger.transaction() as tx:
-                tx.add(Charged(plan=plan, epsilon=1, noised_patients=100))
+                tx.add(Charged(plan=plan, epsilon=1, epsilon_at_small_delta=1.3, noised_patients=100))
                 for number in range(1, ROUNDS + 1):
                     update = Update(run=plan.run, number=number, noised_patients=100, weights=os.urandom(1_210_000))
                     tx.add(Trained(run=plan.run, number=number, sha256=(sha256 := tx.keep_update(update))))

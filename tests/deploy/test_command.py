@@ -10,8 +10,9 @@ from pleura.cli import app
 from support import COMMAND, parse, pleura
 
 
-def test_help_loads_no_networks():
-    check = "import sys, pleura.cli; sys.exit(bool({'torch', 'flwr', 'numpy'} & set(sys.modules)))"
+def test_help_and_planning_load_no_networks():
+    check = "import sys, pleura.cli, pleura_coordinator.admin.planning\n"
+    check += "sys.exit(bool({'torch', 'flwr', 'numpy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
     assert "simulate" in pleura("--help")
 

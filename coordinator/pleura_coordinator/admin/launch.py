@@ -19,8 +19,9 @@ from pleura_shared.locks import exclusively
 from pleura_shared.model.card import Card, read_card
 from pleura_shared.model.file import Model
 from pleura_shared.progress import say, track
-from pleura_shared.protocol.accounting import calibrate, census_epsilon, check_settings, epsilon_of
+from pleura_shared.protocol.accounting import calibrate, census_epsilon, epsilon_of
 from pleura_shared.protocol.messages import MIN_PEERS, SMALL_DELTA
+from pleura_shared.protocol.sizing import check_settings
 
 _BUSY = "Another `coordinator run` is in progress. Wait for it, or use `pleura coordinator cancel`."
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pleura_shared.errors import PleuraError
-from pleura_shared.protocol.accounting import check_settings
 from pleura_shared.protocol.messages import DEFAULT_CAP, MAX_PATIENTS
-from pleura_shared.protocol.weighting import effective_patients
+from pleura_shared.protocol.sizing import check_settings, effective_patients
 
 MIN_ROUNDS, SAMPLE_RATE = 24, 0.2
 TOO_WEAK = 150  # a strength

@@ -22,10 +22,9 @@ from pleura_shared.model.file import Model
 from pleura_shared.model.networks import CoDAFew
 from pleura_shared.model.weights import assign, flatten, is_sane, made_sane
 from pleura_shared.protocol.messages import DELTA, SMALL_DELTA, STEPS, Plan
+from pleura_shared.protocol.sizing import aggregation_weight, effective_patients
 from pleura_shared.protocol.weighting import (
-    aggregation_weight,
     contribution,
-    effective_patients,
     is_segmenter,
     is_site_style,
     selection,

@@ -4,14 +4,13 @@ import math
 import warnings
 from functools import lru_cache
 
-from pleura_shared.errors import PleuraError
 from pleura_shared.imports import root_logger_kept
-from pleura_shared.protocol.messages import DELTA, MAX_EPSILON, MAX_ROUNDS, Plan
+from pleura_shared.protocol.messages import DELTA, Plan
+from pleura_shared.protocol.sizing import check_settings
 
 with root_logger_kept():
     from opacus.accountants import PRVAccountant, RDPAccountant
 
-MIN_EPSILON = 0.01
 _MIN_NOISE = 0.3  # below it ε is in the hundreds, and the PRV accountant's grid outgrows memory
 _MAX_BOUND = 100.0  # a plan whose rough bound is higher is not worked out exactly
 _RELATIVE_ERROR = 1 / 400  # that the accountant may add to ε
@@ -38,11 +37,6 @@ def epsilon_of(plan: Plan, delta: float = DELTA) -> float:
         if bound > _MAX_BOUND:
             return math.inf
         return plan.census_epsilon + max(0.0, float(exact.get_epsilon(delta, eps_error=bound * _RELATIVE_ERROR)))
-
-
-def check_settings(rounds: int | None, epsilon: float) -> None:
-    if not (MIN_EPSILON <= epsilon <= MAX_EPSILON and (rounds is None or 1 <= rounds <= MAX_ROUNDS)):
-        raise PleuraError(f"epsilon must be from {MIN_EPSILON} to {MAX_EPSILON}, and rounds from 1 to {MAX_ROUNDS}.")
 
 
 def census_epsilon(epsilon: float) -> float:

@@ -1,6 +1,5 @@
 """How much each site's step counts, weight by weight. Under secure aggregation a site must apply this itself."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -8,23 +7,7 @@ import torch
 from torch import Tensor
 
 from pleura_shared.model.networks import CoDAFew
-
-_FULL_WEIGHT, _MAX_WEIGHT = 200, 5000
-
-
-def aggregation_weight(patients: int) -> int:
-    """Small sites are noisy, so they count by their size. Large ones count by its root, or one's labels would dominate.
-
-    >>> [aggregation_weight(patients) for patients in (50, 200, 800, 20_000)]
-    [50, 200, 400, 2000]
-    """
-    return min(patients, round(math.sqrt(_FULL_WEIGHT * patients)), _MAX_WEIGHT)
-
-
-def effective_patients(patients: Collection[int]) -> float:
-    """The size of the one site whose step would be as noisy as the weighted mean of these sites' steps."""
-    total_weight = sum(map(aggregation_weight, patients))
-    return 1 / math.hypot(*(aggregation_weight(count) / total_weight / count for count in patients))
+from pleura_shared.protocol.sizing import aggregation_weight
 
 
 def selection(network: CoDAFew, chosen: Callable[[str], bool]) -> Tensor:
