@@ -20,6 +20,7 @@ def test_help_and_planning_load_no_networks():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["segment", __file__, "--out", "{}/out"], "Give the one that holds it"),
         (["inspect", "{}/none"], "no model file"),
         (["node", "status", "--home", "{}"], "No site has joined"),
         (["coordinator", "invite", "a", "--home", "{}"], "No coordinator is set up"),
