@@ -65,6 +65,7 @@ def test_fifty_seeded_faults_lose_nothing(tmp_path, start):
         federation.revive()
         if not launchers or not launchers[-1].running:
             assert not launchers or launchers[-1].wait() == 0 or "No coordinator is serving" in launchers[-1].err
+            (tmp_path / "model").unlink(missing_ok=True)
             launchers.append(federation.run(tmp_path / "model", "--rounds=6", "--min-sites=3", "--no-translator"))
 
     def for_a_while():

@@ -72,6 +72,7 @@ def test_a_stopped_command_a_moved_run_and_a_damaged_checkpoint(tmp_path, start,
     assert run_of(out) == federation.state.plan.run != first
     assert latest_run(federation.hub).delivered() == ("north",)
 
+    out.unlink()
     stop_in_mid_run()
     latest_run(federation.hub).checkpoint(1).write_bytes(b"damaged")
     federation.restart("hub")
