@@ -51,7 +51,7 @@ def failing(function, fails):
         return function(*arguments)
     return wrapper
 
-CachedFilm.load = failing(CachedFilm.load, lambda call: call >= 12 and call % 2)  # once its labels are checked
+CachedFilm.load = failing(CachedFilm.load, lambda call: call > 5 and call % 2)
 boundary.private_step = failing(boundary.private_step, lambda call: call == 0)
 main()
 """

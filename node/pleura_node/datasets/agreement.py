@@ -63,14 +63,21 @@ def fits_of(predictor: Predictor, labelled: Iterable[Example]) -> dict[str, Fits
 
 
 def agreements(cohort: Cohort, structures: Collection[str]) -> list[Agreement]:
-    """With the bundled weights."""
+    """With the bundled weights. A film that is in several structures' samples is segmented once."""
     films = [film for own in cohort.films.values() for film in own]
-    found = []
-    for name in structures:
-        if sample := _spread([film for film in films if name in film.structures]):
-            fits = fits_of(bundled_predictor(), (film.load() for film in sample))[name]
-            found.append(Agreement(name, len(sample), {head: 100 * median(own) for head, own in fits.items()}))
-    return found
+    samples = {name: _spread([film for film in films if name in film.structures]) for name in structures}
+
+    def as_sampled(film: CachedFilm) -> Example:
+        example = film.load()
+        return Example(example.image, {name: example.masks[name] for name in samples if film in samples[name]})
+
+    sampled = dict.fromkeys(film for sample in samples.values() for film in sample)
+    fits = fits_of(bundled_predictor(), map(as_sampled, sampled))
+    return [
+        Agreement(name, len(sample), {head: 100 * median(own) for head, own in fits[name].items()})
+        for name, sample in samples.items()
+        if sample
+    ]
 
 
 def _spread(films: list[CachedFilm]) -> list[CachedFilm]:

@@ -167,9 +167,6 @@ class CoDAFew(nn.Module):
     def logits(self, content: Tensor, heads: Sequence[int] | None = None) -> Tensor:
         """(batch, structures, side / 4, side / 4). Enlarge them bilinearly to the grid that is wanted."""
         fine, coarse = self.segmenter(content)
-        return self.from_features(fine, coarse, heads)
-
-    def from_features(self, fine: Tensor, coarse: Tensor, heads: Sequence[int] | None = None) -> Tensor:
         return joined(*self.head_maps(fine, coarse, heads))
 
     def head_maps(self, fine: Tensor, coarse: Tensor, heads: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
